@@ -1,0 +1,42 @@
+"""The `trueup` command. Each public module here holds one subcommand, named `command`, and imports its work lazily."""
+
+import pkgutil
+import sys
+import traceback
+from importlib import import_module
+
+import typer
+
+from trueup.errors import CannotRun
+
+
+def build_app() -> typer.Typer:
+    app = typer.Typer(
+        help="Does this LLM inference code compute the right numbers, and if not, where does it go wrong?\n\n"
+        "Exit status: 0 conforms, 1 does not, 2 could not run.",
+        no_args_is_help=True,
+        add_completion=False,
+        rich_markup_mode=None,
+        pretty_exceptions_enable=False,
+    )
+    for module in pkgutil.iter_modules(__path__):
+        if module.name.startswith("_"):
+            continue
+        command = import_module(f"{__name__}.{module.name}").command
+        if isinstance(command, typer.Typer):
+            app.add_typer(command, name=module.name)
+        else:
+            app.command(module.name)(command)
+    return app
+
+
+def main() -> None:
+    try:
+        build_app()(prog_name="trueup")
+    except (CannotRun, OSError) as error:
+        print(f"trueup: {error}", file=sys.stderr)
+        sys.exit(2)
+    except Exception:
+        # Python's own status for a crash is 1, which would read as a verdict.
+        traceback.print_exc()
+        sys.exit(2)

@@ -1,0 +1,1 @@
+"""A serving engine in torch and Triton."""

@@ -1,0 +1,103 @@
+"""What a backend is. It keeps no current batch and never sees the runner."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from trueup_engine.ops import Ops
+
+
+@dataclass(frozen=True)
+class AttentionSpec:
+    """Everything about an attention layer that stays the same from step to step."""
+
+    q_heads: int
+    kv_heads: int
+    dk: int
+    dv: int
+    page_size: int
+    dtype: torch.dtype
+    kv_dtype: torch.dtype
+    device: torch.device
+    scale: float
+    causal: bool = True
+    window: int | None = None
+    chunk: int | None = None
+    softcap: float | None = None
+    has_sinks: bool = False
+    has_kv_scales: bool = False
+    has_tree_mask: bool = False
+    return_lse: bool = False
+
+
+@dataclass(frozen=True)
+class Ragged:
+    """Attention's view of a step, on the host. A padding request has no queries and no keys."""
+
+    q_lens: np.ndarray  # int32 [requests]
+    kv_lens: np.ndarray  # int32 [requests]
+    page_table: np.ndarray  # int32 [requests, max_pages]; entries past the end or behind the window point at junk
+    tokens: int  # rows of q; those past sum(q_lens) are padding, and their output is unspecified
+    tree_mask: np.ndarray | None = None  # bool [tokens, max_q_len]
+
+
+class Buffers:
+    """Device memory for one plan.
+
+    When `static`, a name always gives the same tensor, so a graph captured on one plan replays on the next. A backend
+    must then derive tensor shapes and launch grids only from the spec and from the shapes in `Ragged`, never from
+    lengths. Whoever owns static buffers keeps those shapes fixed.
+    """
+
+    def __init__(self, device: torch.device, *, static: bool = False) -> None:
+        self.device = device
+        self.static = static
+        self._kept: dict[str, Tensor] = {}
+
+    def scratch(self, name: str, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        """Memory with unspecified contents."""
+        if not self.static:
+            return torch.empty(shape, dtype=dtype, device=self.device)
+        if name not in self._kept:
+            self._kept[name] = torch.empty(shape, dtype=dtype, device=self.device)
+        kept = self._kept[name]
+        if (kept.shape, kept.dtype) != (shape, dtype):
+            raise ValueError(f"static buffer {name!r} is {kept.dtype} {tuple(kept.shape)}, not {dtype} {shape}")
+        return kept
+
+    def upload(self, name: str, values: np.ndarray) -> Tensor:
+        host = torch.from_numpy(np.ascontiguousarray(values))
+        return self.scratch(name, tuple(host.shape), host.dtype).copy_(host, non_blocking=True)
+
+
+class Backend(ABC):
+    """Paged attention, and the other operations in `ops`. docs/kernels.md has the contracts."""
+
+    name: str
+    ops: Ops = Ops()
+    capturable: bool = False  # whether `run` may be captured in a graph, given static buffers
+
+    @abstractmethod
+    def unsupported(self, spec: AttentionSpec) -> list[str]:
+        """Why this backend cannot run such a layer. Empty if it can."""
+
+    @abstractmethod
+    def plan(self, spec: AttentionSpec, batch: Ragged, buffers: Buffers) -> Any:
+        """The host work of one step, shared by all layers with this spec. Serves eager runs, capture and replay."""
+
+    @abstractmethod
+    def run(
+        self,
+        plan: Any,
+        q: Tensor,  # [tokens, q_heads, dk], strided but for the last axis
+        k_cache: Tensor,  # [pages, page_size, kv_heads, dk], likewise
+        v_cache: Tensor,  # [pages, page_size, kv_heads, dv], likewise; may be a view of k_cache
+        sinks: Tensor | None = None,  # float32 [q_heads]
+        k_scale: Tensor | None = None,  # float32 [kv_heads]
+        v_scale: Tensor | None = None,
+    ) -> tuple[Tensor, Tensor | None]:
+        """The output [tokens, q_heads, dv], and if the spec asks for it the float32 LSE [tokens, q_heads]."""
