@@ -2,6 +2,72 @@
 
 import torch
 from torch import Tensor
+from torch.nn import functional
+
+_SAMPLING_BLOCK = 256
+
+
+def rmsnorm(
+    x: Tensor,  # [tokens, ..., width]
+    weight: Tensor,  # [width]
+    eps: float,
+    residual: Tensor | None = None,  # like x
+) -> Tensor | tuple[Tensor, Tensor]:
+    """x / sqrt(mean(x^2) + eps) * weight, in float32, rounded once at the end.
+
+    With a residual, x + residual is first rounded to the dtype. That rounded sum is normalised, and returned second.
+    """
+    if residual is None:
+        return functional.rms_norm(x, weight.shape, weight, eps)
+    total = x + residual
+    return functional.rms_norm(total, weight.shape, weight, eps), total
+
+
+def rope(
+    q: Tensor,  # [tokens, q_heads, d]
+    k: Tensor,  # [tokens, kv_heads, d]
+    positions: Tensor,  # int64 [tokens]
+    inv_freq: Tensor,  # float32 [rotary / 2]
+    interleaved: bool = False,
+    factor: float = 1.0,
+) -> tuple[Tensor, Tensor]:
+    """Turn the first `rotary` channels in pairs: (i, i + rotary / 2), or (2i, 2i + 1) if interleaved.
+
+    Angles, their cosines and sines (times `factor`) and the products are float32. The result is rounded once.
+    """
+    rotary = 2 * inv_freq.shape[0]
+    angles = positions[:, None, None] * inv_freq
+    cos, sin = angles.cos(), angles.sin()
+    if factor != 1.0:
+        cos, sin = cos * factor, sin * factor
+    both = torch.cat([q, k], 1)
+    a, b = (both[..., 0:rotary:2], both[..., 1:rotary:2]) if interleaved else both[..., :rotary].chunk(2, -1)
+    turned_a = (a * cos).addcmul_(b, sin, value=-1)
+    b.copy_((b * cos).addcmul_(a, sin))
+    a.copy_(turned_a)
+    q, k = both.split_with_sizes([q.shape[1], k.shape[1]], 1)
+    return q, k
+
+
+def gated_activation(x: Tensor, activation: str = "silu") -> Tensor:
+    """activation(first half) * second half of x [tokens, 2 * width], in float32, rounded once."""
+    gate, up = x.chunk(2, -1)
+    if activation == "silu":
+        opened = functional.silu(gate.float())
+    elif activation in ("gelu", "gelu_tanh"):
+        opened = functional.gelu(gate.float(), approximate="none" if activation == "gelu" else "tanh")
+    else:
+        raise ValueError(f"unknown activation {activation!r}: choose silu, gelu or gelu_tanh")
+    return opened.mul_(up).to(x.dtype)
+
+
+def linear(
+    x: Tensor,  # [tokens, in]
+    weight: Tensor,  # [out, in]
+    bias: Tensor | None = None,  # [out]
+) -> Tensor:
+    """x @ weight.T + bias, accumulated in float32."""
+    return functional.linear(x, weight, bias)
 
 
 def cache_write(
@@ -37,3 +103,62 @@ def merge_states(
     lses = lses.masked_fill(empty, -torch.inf)
     parts = lses.softmax(0)[..., None] * torch.stack([out_a, out_b])
     return parts.masked_fill(empty[..., None], 0).sum(0).to(out_a.dtype), lses.logsumexp(0)
+
+
+def sample(
+    logits: Tensor,  # float32 [rows, vocab]
+    temperature: Tensor,  # float32 [rows]; 0 is greedy
+    top_k: Tensor | None,  # int64 [rows]; 0 is off
+    top_p: Tensor | None,  # float32 [rows]; 1 is off
+    min_p: Tensor | None,  # float32 [rows]; 0 is off
+    seeds: Tensor,  # int64 [rows]
+) -> Tensor:
+    """One token per row, int64, that depends only on that row and its seed.
+
+    The order is temperature, top-k, top-p on the renormalised rest, min-p. A token tied with one that is kept is kept.
+    None for a filter says that no row uses it, which spares the sort without asking the device.
+    """
+    largest, greedy = logits.max(-1, keepdim=True)
+    weights = (logits - largest).div_(temperature.clamp(min=1e-30)[:, None]).exp_()
+    if top_k is not None or top_p is not None:
+        weights.masked_fill_(weights < _least_kept(weights, top_k, top_p), 0)
+    if min_p is not None:
+        weights.masked_fill_(weights < min_p[:, None], 0)
+    # Drawing a block and then a token in it needs a few hundred random numbers a row, not one per token.
+    blocks = functional.pad(weights, (0, -weights.shape[1] % _SAMPLING_BLOCK)).unflatten(1, (-1, _SAMPLING_BLOCK))
+    waits = _exponentials(seeds, _SAMPLING_BLOCK + blocks.shape[1])
+    block = (blocks.sum(-1) / waits[:, _SAMPLING_BLOCK:]).argmax(-1)
+    inside = blocks.take_along_dim(block[:, None, None], 1)[:, 0]
+    drawn = block * _SAMPLING_BLOCK + (inside / waits[:, :_SAMPLING_BLOCK]).argmax(-1)
+    return torch.where(temperature > 0, drawn, greedy[:, 0])
+
+
+def _least_kept(weights: Tensor, top_k: Tensor | None, top_p: Tensor | None) -> Tensor:
+    """The smallest weight of each row that survives top-k and top-p, [rows, 1]."""
+    vocab = weights.shape[1]
+    rising = weights.sort(-1).values
+    if top_k is not None:
+        least = rising.gather(1, (vocab - torch.where(top_k > 0, top_k, vocab)).clamp(min=0)[:, None])
+        if top_p is None:
+            return least
+        rising.masked_fill_(rising < least, 0)
+    assert top_p is not None
+    # Summing from the small end keeps the tail exact, so top_p = 1 drops nothing.
+    tail = rising.cumsum(-1)
+    dropped = (tail <= (1 - top_p[:, None]) * tail[:, -1:]).sum(-1, keepdim=True)
+    return rising.gather(1, dropped.clamp(max=vocab - 1))
+
+
+def _exponentials(seeds: Tensor, count: int) -> Tensor:
+    """float32 [rows, count] of Exp(1), from one SplitMix64 stream per seed."""
+    counters = torch.arange(1, count + 1, device=seeds.device) * -0x61C8864680B583EB
+    bits = _mix(_mix(seeds)[:, None] + counters)
+    uniform = ((bits & (2**53 - 1)) + 1).float() * 2.0**-53
+    return -torch.log1p(-uniform.clamp(max=1 - 2.0**-24))
+
+
+def _mix(bits: Tensor) -> Tensor:
+    # torch shifts int64 arithmetically; the masks make the shifts logical.
+    bits = (bits ^ ((bits >> 30) & (2**34 - 1))) * -0x40A7B892E31B1A47
+    bits = (bits ^ ((bits >> 27) & (2**37 - 1))) * -0x6B2FB644ECCEEE15
+    return bits ^ ((bits >> 31) & (2**33 - 1))
