@@ -1,0 +1,47 @@
+"""Tiny Hugging Face checkpoints under which every tensor and setting moves the logits.
+
+The usual initialisation (biases 0, norms 1, small weights) hides most of a model's features from a test.
+"""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from safetensors.numpy import save_file
+
+from trueup.draws import Draws
+from trueup.dtypes import canonical
+from trueup.errors import CannotRun
+from trueup.tiny.families import FAMILIES
+from trueup.tiny.parts import Fill
+from trueup.tiny.tokenizer import write_tokenizer
+from trueup_reference.rounding import FORMATS, round_to
+
+__all__ = ["FAMILIES", "write_tiny"]
+
+
+def write_tiny(family: str, folder: str | Path, seed: int = 0, **config_overrides: Any) -> Path:
+    """Write a checkpoint and its tokenizer into `folder`, and return that.
+
+    An override replaces a key of config.json, and `...` removes one. Tensors follow the config's sizes and are stored
+    in its `dtype`. A tensor's values depend only on the seed, its name and its shape.
+    """
+    if family not in FAMILIES:
+        raise CannotRun(f"unknown family {family!r}; choose from {', '.join(FAMILIES)}")
+    config = {key: value for key, value in {**FAMILIES[family].config, **config_overrides}.items() if value is not ...}
+    stored = FORMATS[canonical(config.get("dtype", "float32"))]
+    tensors = {name: _draw(seed, name, fill).astype(stored) for name, fill in FAMILIES[family].tensors(config).items()}
+
+    folder = Path(folder)
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")
+    save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
+    write_tokenizer(folder)
+    return folder
+
+
+def _draw(seed: int, name: str, fill: Fill) -> np.ndarray:
+    """Values that bf16, fp16 and fp32 all hold exactly, so that every loader sees the same model."""
+    normal = Draws(seed, name).normal(*fill.shape).astype(np.float64)
+    return round_to(round_to(fill.mean + fill.deviation * normal.clip(-3, 3), "bf16"), "fp16")
