@@ -1,0 +1,76 @@
+"""Which keys each query sees, worked out on the host so that no kernel knows about windows or chunks."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from trueup_engine.backends.base import AttentionSpec, Ragged
+
+QUERY_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+FP8_DTYPES = (torch.float8_e4m3fn, torch.float8_e5m2)
+
+
+def outside_contract(spec: AttentionSpec) -> list[str]:
+    """Why the kernel contract gives this layer no meaning. Empty if it does."""
+    limits = [limit for limit in (spec.window, spec.chunk) if limit is not None]
+    broken = {
+        f"queries are {spec.dtype}, not float32, float16 or bfloat16": spec.dtype not in QUERY_DTYPES,
+        f"the cache is {spec.kv_dtype}, not a float of 8 to 32 bits": spec.kv_dtype not in QUERY_DTYPES + FP8_DTYPES,
+        f"{spec.kv_heads} KV heads do not divide {spec.q_heads} query heads": spec.q_heads % spec.kv_heads,
+        "window, chunk and tree_mask need causal attention": not spec.causal and (limits or spec.has_tree_mask),
+        "window and chunk must be at least 1": min(limits, default=1) < 1,
+        "softcap must be positive": spec.softcap is not None and spec.softcap <= 0,
+    }
+    return [reason for reason, applies in broken.items() if applies]
+
+
+def enumerate_runs(counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """For runs of these lengths laid end to end: each element's run, and its place in that run."""
+    run = np.repeat(np.arange(len(counts)), counts)
+    return run, np.arange(len(run)) - (counts.cumsum() - counts)[run]
+
+
+@dataclass(frozen=True)
+class Visibility:
+    """A query sees the keys whose positions are in [low, high). In a tree, the mask must also allow a new key.
+
+    A key's position is its index, except for the new keys of a tree, where it is that token's own `high - 1`.
+    """
+
+    first_token: np.ndarray  # [requests]
+    prefix: np.ndarray  # [requests], how many keys come before the new ones
+    low: np.ndarray  # [live tokens]
+    high: np.ndarray  # [live tokens]
+
+    @classmethod
+    def of(cls, spec: AttentionSpec, batch: Ragged) -> "Visibility":
+        prefix = batch.kv_lens - batch.q_lens
+        request, depth = enumerate_runs(batch.q_lens)
+        if len(request) > batch.tokens:
+            raise ValueError(f"q_lens add up to {len(request)}, but q has {batch.tokens} tokens")
+        if prefix.min(initial=0) < 0:
+            raise ValueError(f"request {prefix.argmin()} has more queries than keys")
+        if batch.kv_lens.max(initial=0) > batch.page_table.shape[1] * spec.page_size:
+            raise ValueError(f"request {batch.kv_lens.argmax()} has more keys than its row of the page table holds")
+        if batch.tree_mask is not None:
+            if batch.tree_mask.shape[1] < batch.q_lens.max(initial=0):
+                raise ValueError(f"request {batch.q_lens.argmax()} has more queries than tree_mask has columns")
+            own_columns = np.arange(batch.tree_mask.shape[1]) < batch.q_lens[request, None]
+            depth = (batch.tree_mask[: len(request)] & own_columns).sum(axis=1) - 1
+        position = prefix[request] + depth
+        low = np.zeros_like(position) if spec.chunk is None else position - position % spec.chunk
+        if spec.window is not None:
+            low = np.maximum(low, position - (spec.window - 1))
+        high = position + 1 if spec.causal else batch.kv_lens[request].astype(np.int64)
+        return cls(batch.q_lens.cumsum() - batch.q_lens, prefix, low, high)
+
+    def key_span(
+        self, batch: Ragged, request: np.ndarray, first: np.ndarray, last: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The indices [start, stop) of the keys to read for each range of tokens first..last of one request."""
+        if batch.tree_mask is None:
+            return self.low[first], self.high[last]
+        lowest = self.prefix.astype(np.int64)
+        np.minimum.at(lowest, np.repeat(np.arange(len(lowest)), batch.q_lens), self.low)
+        return lowest[request], batch.kv_lens[request].astype(np.int64)
