@@ -1,0 +1,2 @@
+class ModelError(ValueError):
+    """A checkpoint or a prompt that the reference cannot run. The message names the cause."""
