@@ -1,0 +1,175 @@
+"""The `triton` backend: paged flash attention with load-balanced split-KV. On a CPU it runs under the interpreter."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from trueup_engine import kernels
+from trueup_engine.backends.base import AttentionSpec, Backend, Buffers, Ragged
+from trueup_engine.backends.tiling import (
+    Chip,
+    Tiling,
+    gpu_tilings,
+    interpreter_tiling,
+    key_channels,
+    operand_dtype,
+    power_of_two,
+)
+from trueup_engine.backends.visibility import Visibility, outside_contract
+from trueup_engine.backends.work import Work
+from trueup_engine.kernels import ops
+from trueup_engine.ops import Ops
+
+WIDEST_HEAD = 1024
+
+
+@dataclass(frozen=True)
+class Launch:
+    """The requests that share a tiling. `Work` describes the tables."""
+
+    tiling: Tiling
+    items: Tensor
+    merges: Tensor
+    partial_out: Tensor  # float32 [partial rows, kv_heads, dv]
+    partial_lse: Tensor  # float32 [partial rows, kv_heads], in base 2
+
+
+@dataclass(frozen=True)
+class FlashPlan:
+    spec: AttentionSpec
+    page_table: Tensor
+    tree_mask: Tensor | None
+    lows: Tensor  # [tokens]; see `Visibility`
+    highs: Tensor
+    launches: Sequence[Launch]
+
+
+class TritonBackend(Backend):
+    name = "triton"
+    capturable = True
+    ops = replace(Ops(), cache_write=ops.cache_write, merge_states=ops.merge_states)
+
+    def __init__(self, chip: Chip | None = None) -> None:
+        """Tiles suit the device that each layer is on, unless `chip` names another."""
+        self.chip = chip
+
+    def unsupported(self, spec: AttentionSpec) -> list[str]:
+        reasons = outside_contract(spec) + kernels.unavailable(spec.device)
+        if max(spec.dk, spec.dv) > WIDEST_HEAD:
+            reasons.append(f"heads are wider than {WIDEST_HEAD}")
+        if spec.kv_dtype == torch.float8_e4m3fn and spec.device.type == "cuda":
+            if torch.cuda.get_device_capability(spec.device) < (8, 9):
+                reasons.append("Triton has e4m3 only from compute capability 8.9")
+        return reasons
+
+    def plan(self, spec: AttentionSpec, batch: Ragged, buffers: Buffers) -> FlashPlan:
+        seen = Visibility.of(spec, batch)
+        shares = self._share_out(spec, batch, seen, buffers.static)
+
+        # One upload for all the tables, each on a 16-byte boundary.
+        tables = [seen.low, seen.high] + [table for _, work in shares for table in (work.items, work.merges)]
+        sizes = [batch.tokens] * 2 + [table.size for table in tables[2:]]
+        ends = np.cumsum([0] + [-(-size // 4) * 4 for size in sizes]).tolist()
+        packed = np.zeros(ends[-1], np.int32)
+        for table, start in zip(tables, ends, strict=False):
+            packed[start : start + table.size] = table.ravel()
+        uploaded = buffers.upload("work", packed)
+        lows, highs, *parts = (uploaded[start : start + size] for start, size in zip(ends, sizes, strict=False))
+
+        # Launches follow one another, so they share their scratch.
+        partial_shape = (max([1] + [work.partial_rows for _, work in shares]), spec.kv_heads)
+        partial_out = buffers.scratch("partial_out", (*partial_shape, spec.dv), torch.float32)
+        partial_lse = buffers.scratch("partial_lse", partial_shape, torch.float32)
+        launches = [
+            Launch(tiling, items.view(work.items.shape), merges.view(work.merges.shape), partial_out, partial_lse)
+            for (tiling, work), items, merges in zip(shares, parts[::2], parts[1::2], strict=True)
+        ]
+        tree_mask = None if batch.tree_mask is None else buffers.upload("tree_mask", batch.tree_mask.view(np.uint8))
+        return FlashPlan(spec, buffers.upload("page_table", batch.page_table), tree_mask, lows, highs, launches)
+
+    def _share_out(
+        self, spec: AttentionSpec, batch: Ragged, seen: Visibility, static: bool
+    ) -> list[tuple[Tiling, Work]]:
+        group = spec.q_heads // spec.kv_heads
+        requests, all_rows = len(batch.q_lens), batch.tokens * group
+        request_rows = batch.q_lens.astype(np.int64) * group
+        most_keys = batch.page_table.shape[1] * spec.page_size if static else int(batch.kv_lens.max(initial=0))
+        if not requests or not all_rows:
+            return []
+        if self.chip is None and spec.device.type == "cpu":
+            usual_rows = -(-all_rows // requests) if static else int(request_rows.max())
+            multiprocessors, narrow = 1, interpreter_tiling(spec, group, most_keys)
+            wide = interpreter_tiling(spec, usual_rows, most_keys)
+        else:
+            chip = self.chip or Chip.of(spec.device)
+            multiprocessors, (narrow, wide) = chip.multiprocessors, gpu_tilings(spec, chip)
+
+        # Either tiling can run any request. A graph whose shapes suggest decoding leaves out the wide one.
+        narrow_rows = max(narrow.rows, group)
+        is_narrow = request_rows <= narrow_rows
+        if narrow == wide or (static and all_rows <= requests * narrow_rows):
+            classes = [(narrow, request_rows)]
+        else:
+            classes = [(wide, request_rows * ~is_narrow), (narrow, request_rows * is_narrow)]
+        shares = []
+        for tiling, rows in classes:
+            if not static and not rows.any():
+                continue
+            lanes = max(1, tiling.programs * multiprocessors // spec.kv_heads)
+            work = Work.of(batch, seen, rows, group, tiling, lanes)
+            if static:
+                live = min(requests, batch.tokens)
+                tiles = (all_rows + live * (tiling.rows - 1)) // tiling.rows
+                work = work.padded(tiles, all_rows, most_keys, tiling, lanes)
+            shares.append((tiling, work))
+        return shares
+
+    def run(
+        self,
+        plan: FlashPlan,
+        q: Tensor,
+        k_cache: Tensor,
+        v_cache: Tensor,
+        sinks: Tensor | None = None,
+        k_scale: Tensor | None = None,
+        v_scale: Tensor | None = None,
+    ) -> tuple[Tensor, Tensor | None]:
+        spec = plan.spec
+        attention = kernels.load("attention", q.device)
+        out = q.new_empty(q.shape[0], spec.q_heads, spec.dv)
+        lse = q.new_empty(q.shape[:2], dtype=torch.float32) if spec.return_lse else None
+        group, (dk_main, dk_rest) = spec.q_heads // spec.kv_heads, key_channels(spec.dk)
+        v_in_k = spec.dv == dk_main and (v_cache.data_ptr(), v_cache.stride()) == (k_cache.data_ptr(), k_cache.stride())
+        page_shift = (spec.page_size - 1).bit_length()
+        page_magic = -(-(1 << 31 + page_shift) // spec.page_size)  # exact for dividends below 2^31
+        for launch in plan.launches:
+            # An absent tensor is a flag and a stand-in, not one more compiled variant.
+            tiling, absent = launch.tiling, launch.partial_lse
+            results = (out, absent if lse is None else lse, launch.partial_out, launch.partial_lse)
+            per_head = (sinks, k_scale, v_scale)
+            attention.attend[(len(launch.items) * spec.kv_heads,)](
+                q, k_cache, v_cache, *results,
+                launch.items, plan.lows, plan.highs, plan.page_table, plan.tree_mask,
+                *(absent if tensor is None else tensor.contiguous() for tensor in per_head),
+                *q.stride(), *k_cache.stride(), *v_cache.stride(),
+                plan.page_table.shape[1], 0 if plan.tree_mask is None else plan.tree_mask.shape[1],
+                spec.kv_heads, group, spec.page_size, page_magic, page_shift,
+                float(spec.scale), float(spec.softcap or 0),
+                *(int(tensor is not None) for tensor in (*per_head, lse)),
+                DK=spec.dk, DV=spec.dv, DK_MAIN=dk_main, DK_REST=dk_rest, DV_BLOCK=power_of_two(spec.dv), V_IN_K=v_in_k,
+                OPERAND=getattr(attention.tl, str(operand_dtype(spec)).removeprefix("torch.")),
+                CAPPED=spec.softcap is not None, TREE=plan.tree_mask is not None,
+                ROWS=tiling.rows, KEYS=tiling.keys, SWAPPED=tiling.swapped, MODE=tiling.mode,
+                num_warps=tiling.warps, num_stages=tiling.stages,
+            )  # fmt: skip
+            if merges := len(launch.merges):
+                interpreted = self.chip is None and q.device.type == "cpu"
+                rows, splits, channels = (64, 4, power_of_two(spec.dv)) if interpreted else (1, 32, 128)
+                attention.merge_splits[(-(-merges // rows), spec.kv_heads, -(-spec.dv // channels))](
+                    *results, launch.merges, merges, spec.kv_heads, group, int(lse is not None),
+                    DV=spec.dv, ROWS=rows, SPLITS=splits, CHANNELS=channels,
+                )  # fmt: skip
+        return out, lse

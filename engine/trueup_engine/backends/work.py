@@ -1,0 +1,77 @@
+"""Cuts a ragged batch into work items of about equal size: a tile of one request's rows against a span of its keys."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from trueup_engine.backends.base import Ragged
+from trueup_engine.backends.tiling import Tiling
+from trueup_engine.backends.visibility import Visibility, enumerate_runs
+
+
+@dataclass(frozen=True)
+class Work:
+    # [items, 9]: request, first row, rows, first key, end of keys, prefix, first partial row (-1 if the tile is not
+    # split), split, the request's first token. An item of zeros does nothing.
+    items: np.ndarray
+    # [split rows, 4]: row, its first partial row, the step to its next one, splits. Zeros do nothing.
+    merges: np.ndarray
+    partial_rows: int
+
+    @classmethod
+    def of(
+        cls, batch: Ragged, seen: Visibility, request_rows: np.ndarray, group: int, tiling: Tiling, lanes: int
+    ) -> "Work":
+        """`request_rows` is 0 for requests to leave out. `lanes` is how many items the chip runs at once."""
+        request, nth = enumerate_runs(-(-request_rows // tiling.rows))
+        first_token = seen.first_token[request]
+        first_row = first_token * group + nth * tiling.rows
+        rows = np.minimum(request_rows[request] - nth * tiling.rows, tiling.rows)
+        start, stop = seen.key_span(batch, request, first_row // group, (first_row + rows - 1) // group)
+
+        # Split a tile once it is 1.75 fair shares: sooner, and the splits would spill into a second, idle wave.
+        blocks = -((start - stop) // tiling.keys)
+        share = max(blocks.sum() / lanes, tiling.least_keys / tiling.keys)
+        blocks_per_split = -(-blocks // np.maximum(blocks / share + 0.25, 1).astype(np.int64))
+        splits = -(-blocks // blocks_per_split)
+        split_rows = np.where(splits > 1, rows, 0)
+        partial_end = np.cumsum(split_rows * splits)
+        partial_start = np.where(splits > 1, partial_end - split_rows * splits, -1)
+
+        items = np.stack(
+            [request, first_row, rows, start, stop, seen.prefix[request], partial_start, splits, first_token]
+        )
+        tile, split = enumerate_runs(splits)
+        items = items[:, tile]
+        span = blocks_per_split[tile] * tiling.keys
+        items[3] += split * span
+        items[4] = np.minimum(items[4], items[3] + span)
+        items[6] += split * split_rows[tile]
+        items[7] = split
+        # Long items first, to leave no straggler; a request's items together, to find its keys in the L2 cache.
+        longest = np.zeros(len(request_rows), np.int64)
+        np.maximum.at(longest, request, blocks_per_split)
+        order = np.lexsort((-span, split, items[0], -longest[items[0]]))
+
+        tile, row = enumerate_runs(split_rows)
+        merges = np.stack([first_row[tile] + row, partial_start[tile] + row, rows[tile], splits[tile]], axis=1)
+        return cls(items.T[order], merges, int(partial_end.max(initial=0)))
+
+    def padded(self, tiles: int, rows: int, keys: int, tiling: Tiling, lanes: int) -> "Work":
+        """In the sizes that any batch of at most so many tiles, rows and keys per request could need."""
+        most_splits = int(keys / tiling.least_keys + 1.25)
+        if 1.75 * tiling.least_keys > keys + tiling.keys:
+            return Work(_padded(self.items, tiles), self.merges, 0)
+        # n >= 2 splits take n - 0.25 of the `lanes` shares.
+        split_tiles, split_items = int(lanes / 1.75) + 1, int(lanes * 2 / 1.75) + 1
+        return Work(
+            _padded(self.items, min(tiles + lanes, tiles * most_splits)),
+            _padded(self.merges, min(rows, min(tiles, split_tiles) * tiling.rows)),
+            min(split_items * min(rows, tiling.rows), rows * most_splits),
+        )
+
+
+def _padded(table: np.ndarray, length: int) -> np.ndarray:
+    padded = np.zeros((length, table.shape[1]), table.dtype)
+    padded[: len(table)] = table
+    return padded
