@@ -1,1 +1,23 @@
 """A serving engine in torch and Triton."""
+
+from trueup_engine.cache.integrity import CacheCorrupt
+from trueup_engine.engine import Engine
+from trueup_engine.errors import BadCheckpoint, BadOption, BadRequest, EngineError
+from trueup_engine.params import SamplingParams
+from trueup_engine.request import Completion, Update
+from trueup_engine.trace import OpRecord, StepTrace, Trace
+
+__all__ = [
+    "BadCheckpoint",
+    "BadOption",
+    "BadRequest",
+    "CacheCorrupt",
+    "Completion",
+    "Engine",
+    "EngineError",
+    "OpRecord",
+    "SamplingParams",
+    "StepTrace",
+    "Trace",
+    "Update",
+]

@@ -5,6 +5,7 @@ from torch import Tensor
 from torch.nn import functional
 
 _SAMPLING_BLOCK = 256
+_PACKED_FOR_ROWS = 16  # a hint; any number of rows works
 
 
 def rmsnorm(
@@ -67,7 +68,19 @@ def linear(
     bias: Tensor | None = None,  # [out]
 ) -> Tensor:
     """x @ weight.T + bias, accumulated in float32."""
+    if weight.is_mkldnn:
+        return torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, "none", [], "")
     return functional.linear(x, weight, bias)
+
+
+def pack_weight(weight: Tensor) -> Tensor:
+    """The weight in the layout that `linear` is fastest with. Nothing else can read the result.
+
+    On a CPU that is oneDNN's blocked layout: BLAS repacks the weight on every call, which dominates for few rows.
+    """
+    if weight.device.type == "cpu" and weight.dtype == torch.float32 and torch.backends.mkldnn.is_available():
+        return torch.ops.mkldnn._reorder_linear_weight(weight, _PACKED_FOR_ROWS)
+    return weight
 
 
 def cache_write(

@@ -1,0 +1,76 @@
+"""`Engine`'s arguments as flags, for every command that starts one."""
+
+import functools
+import inspect
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, fields
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Option
+
+from trueup.errors import CannotRun
+
+if TYPE_CHECKING:
+    from trueup_engine import Engine
+
+
+@dataclass(frozen=True)
+class EngineOptions:
+    """None leaves the choice to the engine."""
+
+    device: Annotated[str | None, Option(help="cpu, cuda or cuda:N. Default: a GPU if there is one.")] = None
+    dtype: Annotated[str | None, Option(help="fp32, fp16 or bf16. Default: fp32 on a CPU, else the checkpoint's.")] = (
+        None
+    )
+    kv_dtype: Annotated[str | None, Option(help="The cache's dtype: those, or fp8 (e4m3), or e5m2.")] = None
+    backend: Annotated[str | None, Option(help="A backend's name. Default: the fastest for the device.")] = None
+    decode_backend: Annotated[str | None, Option(help="Another backend for steps of one token per request.")] = None
+    layout: Annotated[str | None, Option(help="The parallel layout. Only a single rank is implemented.")] = None
+    page_size: Annotated[int | None, Option(help="Tokens per page. Default: 16.")] = None
+    speculate: Annotated[str | None, Option(help="Speculative decoding. Not implemented.")] = None
+    pool_tokens: Annotated[int | None, Option(help="The KV pool's size. Default: from free memory.")] = None
+    window_pool_tokens: Annotated[int | None, Option(help="The size of the pool for sliding-window layers.")] = None
+    step_tokens: Annotated[int | None, Option(help="The most tokens in one step.")] = None
+    max_requests: Annotated[int | None, Option(help="The most requests that run at once. Default: 256.")] = None
+    prefix_cache: Annotated[bool, Option(help="Reuse the keys of shared prefixes.")] = True
+    graphs: Annotated[bool | None, Option("--graphs/--no-graphs", help="Graph replay. Default: on a GPU.")] = None
+    trace: Annotated[Path | None, Option(help="Dump every operation's tensors into this folder.")] = None
+    trace_layer: Annotated[list[int] | None, Option(help="A layer to dump; may be repeated. Default: all.")] = None
+
+    @contextmanager
+    def open(self, model: str, **overrides: Any) -> Iterator["Engine"]:
+        """An engine whose complaints about input, at the start or later, are raised as `CannotRun`."""
+        from trueup_engine import Engine, EngineError, Trace
+
+        arguments = {name: value for name, value in asdict(self).items() if value is not None}
+        if arguments.pop("decode_backend", None):
+            arguments["backend"] = self.backend, self.decode_backend
+        if arguments.pop("trace_layer", None) and not self.trace:
+            raise CannotRun("--trace-layer needs --trace FOLDER")
+        if self.trace:
+            arguments["trace"] = Trace.to_folder(self.trace, self.trace_layer or None)
+        try:
+            with Engine(model, **arguments | overrides) as engine:
+                yield engine
+        except EngineError as error:
+            raise CannotRun(str(error)) from error
+
+
+def with_engine_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Replace the command's parameter `options: EngineOptions` by one flag per field."""
+    flags = [
+        inspect.Parameter(field.name, inspect.Parameter.KEYWORD_ONLY, default=field.default, annotation=field.type)
+        for field in fields(EngineOptions)
+    ]
+    parameters = [each for each in inspect.signature(command).parameters.values() if each.name != "options"] + flags
+
+    @functools.wraps(command)
+    def with_flags(**arguments: Any) -> None:
+        options = EngineOptions(**{flag.name: arguments.pop(flag.name) for flag in flags})
+        command(**arguments, options=options)
+
+    with_flags.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    with_flags.__annotations__ = {each.name: each.annotation for each in parameters}
+    return with_flags

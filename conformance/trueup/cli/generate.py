@@ -1,0 +1,56 @@
+import sys
+from typing import Annotated
+
+from typer import Argument, Option
+
+from trueup.cli._engine_options import EngineOptions, with_engine_options
+from trueup.errors import CannotRun
+
+_DEFAULT_TOKENS = 128
+
+
+@with_engine_options
+def command(
+    model: Annotated[str, Argument(help="A checkpoint folder or a Hugging Face name.")],
+    prompt: Annotated[str, Argument(help="The text to continue, or - to read it from standard input.")],
+    options: EngineOptions,
+    chat: Annotated[bool, Option("--chat", help="Send the prompt as a user's message, in the chat template.")] = False,
+    max_tokens: Annotated[int | None, Option(help=f"Default: {_DEFAULT_TOKENS}, or what the context has left.")] = None,
+    temperature: Annotated[float, Option(help="0 is greedy.")] = 0.0,
+    top_k: Annotated[int, Option(help="0 is off.")] = 0,
+    top_p: float = 1.0,
+    min_p: float = 0.0,
+    repetition_penalty: float = 1.0,
+    presence_penalty: float = 0.0,
+    frequency_penalty: float = 0.0,
+    seed: int | None = None,
+    stop: Annotated[list[str] | None, Option(help="A text that ends the output; may be repeated.")] = None,
+    ignore_eos: Annotated[bool, Option("--ignore-eos", help="Go on past the end-of-sequence token.")] = False,
+) -> None:
+    """Continue a prompt with trueup's engine, and stream the text."""
+    if prompt == "-":
+        prompt = sys.stdin.buffer.read().decode("utf-8-sig", "surrogateescape")
+    with options.open(model) as engine:
+        tokens = engine.chat_prompt([{"role": "user", "content": prompt}]) if chat else engine.tokenize(prompt)
+        if max_tokens is None:
+            max_tokens = max(1, min(_DEFAULT_TOKENS, engine.spec.context_length - len(tokens)))
+        updates = engine.stream(
+            tokens,
+            max_tokens=max_tokens,
+            temperature=temperature,
+            top_k=top_k,
+            top_p=top_p,
+            min_p=min_p,
+            repetition_penalty=repetition_penalty,
+            presence_penalty=presence_penalty,
+            frequency_penalty=frequency_penalty,
+            seed=seed,
+            stop=stop,
+            ignore_eos=ignore_eos,
+        )
+        for update in updates:
+            print(update.text, end="\n" if update.completion else "", flush=True)
+            if update.completion and update.completion.finish_reason == "error":
+                raise CannotRun(f"the model's logits are not finite in {engine.dtype}")
+            if update.completion and not update.completion.text and max_tokens and not chat:
+                print("trueup: the model ended at once; an instruction-tuned one may need --chat", file=sys.stderr)

@@ -1,0 +1,65 @@
+"""The pages of one retention group."""
+
+from collections import OrderedDict
+
+from trueup_engine.cache.radix import Node
+from trueup_engine.spec import Retention
+
+JUNK_PAGE = 0  # unused page table entries point here; nothing writes it
+PADDING_PAGE = 1  # padding tokens write here; nothing reads it
+SPARE_PAGES = 2
+
+
+class PageGroup:
+    """A page is free, held by leases, or idle: kept only for the prefix tree, and evicted oldest first."""
+
+    def __init__(self, index: int, retention: Retention, capacity: int) -> None:
+        self.index = index
+        self.retention = retention
+        self.capacity = capacity
+        self.holders: dict[int, int] = {}
+        self.published: dict[int, Node] = {}
+        self.idle: OrderedDict[int, None] = OrderedDict()
+        # Freed pages are reused before fresh ones, so that a large pool on a CPU stays mostly untouched.
+        self.freed: list[int] = []
+        self.next_fresh = SPARE_PAGES
+
+    @property
+    def available(self) -> int:
+        return self.capacity - len(self.holders)
+
+    def allocate(self) -> int:
+        if not self.freed and self.next_fresh < SPARE_PAGES + self.capacity:
+            self.freed.append(self.next_fresh)
+            self.next_fresh += 1
+        if not self.freed:
+            self.evict_oldest()
+        page = self.freed.pop()
+        self.holders[page] = 1
+        return page
+
+    def hold(self, page: int) -> None:
+        self.idle.pop(page, None)
+        self.holders[page] = self.holders.get(page, 0) + 1
+
+    def release(self, page: int) -> None:
+        self.holders[page] -= 1
+        if self.holders[page]:
+            return
+        del self.holders[page]
+        if page in self.published:
+            self.idle[page] = None
+        else:
+            self.freed.append(page)
+
+    def publish(self, page: int, node: Node) -> None:
+        """Offer a full page to the tree. If the tree has one for these tokens already, this one stays private."""
+        if node.pages.setdefault(self.index, page) == page:
+            self.published[page] = node
+
+    def evict_oldest(self) -> None:
+        page, _ = self.idle.popitem(last=False)
+        node = self.published.pop(page)
+        del node.pages[self.index]
+        node.prune()
+        self.freed.append(page)

@@ -1,0 +1,122 @@
+"""A Hugging Face checkpoint on disk. Only JSON, safetensors and a chat template are read: no pickle and no code."""
+
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from huggingface_hub import hf_hub_download, snapshot_download
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from trueup_engine.errors import BadCheckpoint
+
+_INDEX = "model.safetensors.index.json"
+_DESCRIPTIONS = (
+    "config.json",
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "chat_template.jinja",
+)
+_FLOATS = ("F64", "F32", "F16", "BF16")
+
+
+def locate(path: str | Path, *, weights: bool) -> Path:
+    """The folder itself, or a download of that Hugging Face name, with or without its weights."""
+    folder = Path(path).expanduser()
+    if folder.is_dir():
+        return folder
+    if folder.exists():
+        raise BadCheckpoint(f"{path} is a file; give the folder that holds config.json")
+    if isinstance(path, Path) or folder.is_absolute() or path.startswith("."):
+        raise BadCheckpoint(f"there is no folder {path}")
+    try:
+        if not weights:
+            return Path(hf_hub_download(path, "config.json")).parent
+        return Path(snapshot_download(path, allow_patterns=[*_DESCRIPTIONS, _INDEX, "model*.safetensors"]))
+    except Exception as error:  # the client's errors, and those of the HTTP library under it, share no base
+        raise BadCheckpoint(f"{path} is not a folder, and could not be downloaded: {error}") from error
+
+
+def read_json(file: Path, *, required: bool = True) -> dict[str, Any]:
+    if not required and not file.exists():
+        return {}
+    try:
+        values = json.loads(file.read_bytes())
+    except OSError as error:
+        raise BadCheckpoint(f"cannot read {file}: {error.strerror}") from error
+    except (ValueError, RecursionError) as error:
+        raise BadCheckpoint(f"{file} is not valid JSON: {error}") from error
+    if not isinstance(values, dict):
+        raise BadCheckpoint(f"{file} must hold a JSON object")
+    return values
+
+
+def end_tokens(folder: Path) -> frozenset[int]:
+    """The tokens that end a completion. As in transformers, generation_config.json overrides config.json."""
+    for name in ("generation_config.json", "config.json"):
+        given = read_json(folder / name, required=False).get("eos_token_id")
+        if given is not None:
+            tokens = given if isinstance(given, list) else [given]
+            if any(type(token) is not int for token in tokens):
+                raise BadCheckpoint(f"{name} has eos_token_id = {given!r}: it must be an integer or a list of them")
+            return frozenset(tokens)
+    return frozenset()
+
+
+class TensorFiles:
+    """The tensors of a folder, by name. It remembers which were read, to find those that the model has no use for."""
+
+    def __init__(self, folder: Path, device: torch.device, dtype: torch.dtype) -> None:
+        self.device = device
+        self.dtype = dtype
+        self._files: dict[str, Any] = {}
+        for file in _shards(folder):
+            try:
+                opened = safe_open(file, framework="pt")
+            except (SafetensorError, OSError) as error:
+                raise BadCheckpoint(f"{file} is truncated or damaged: {error}") from error
+            for name in opened.keys():  # noqa: SIM118 (not a dict)
+                if self._files.setdefault(name, opened) is not opened:
+                    raise BadCheckpoint(f"tensor {name} is in {file.name} and in another shard too")
+        # Old checkpoints saved RoPE's frequencies, which transformers ignores as well.
+        self._unread = {name for name in self._files if not name.endswith("rotary_emb.inv_freq")}
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._files
+
+    def read(self, name: str, shape: Sequence[int]) -> Tensor:
+        if name not in self._files:
+            raise BadCheckpoint(f"tensor {name} is missing from the checkpoint")
+        header = self._files[name].get_slice(name)
+        if header.get_dtype() not in _FLOATS:
+            raise BadCheckpoint(f"tensor {name} is {header.get_dtype()}: quantised weights are not implemented")
+        if header.get_shape() != list(shape):
+            raise BadCheckpoint(f"tensor {name} has shape {header.get_shape()}, but config.json implies {list(shape)}")
+        self._unread.discard(name)
+        tensor = self._files[name].get_tensor(name).to(self.device, self.dtype, copy=True)
+        if not torch.stack(tensor.aminmax()).isfinite().all():
+            raise BadCheckpoint(f"tensor {name} holds values that are not finite in {self.dtype}")
+        return tensor
+
+    def refuse_surplus(self) -> None:
+        if self._unread:
+            names = ", ".join(sorted(self._unread)[:5]) + (", ..." if len(self._unread) > 5 else "")
+            raise BadCheckpoint(f"surplus tensors, which the model in config.json does not use: {names}")
+
+
+def _shards(folder: Path) -> list[Path]:
+    if (folder / "model.safetensors").exists():
+        return [folder / "model.safetensors"]
+    if not (folder / _INDEX).exists():
+        raise BadCheckpoint(f"{folder} has no model.safetensors or {_INDEX}; pickled weights are never loaded")
+    places = read_json(folder / _INDEX).get("weight_map")
+    if not isinstance(places, dict) or not all(isinstance(name, str) for name in places.values()):
+        raise BadCheckpoint(f"{_INDEX} must have a weight_map from tensor names to file names")
+    names = sorted(set(places.values()))
+    for name in names:
+        if Path(name).name != name or not (folder / name).is_file():
+            raise BadCheckpoint(f"{_INDEX} names the shard {name}, which is not in {folder}")
+    return [folder / name for name in names]

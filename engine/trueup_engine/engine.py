@@ -1,0 +1,275 @@
+"""The engine's public face."""
+
+from collections import deque
+from collections.abc import Generator, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager, closing, nullcontext
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from trueup_engine import options, pools
+from trueup_engine.cache.integrity import check_cache
+from trueup_engine.cache.manager import CacheManager
+from trueup_engine.checkpoint import TensorFiles, locate, read_json
+from trueup_engine.errors import BadOption, BadRequest, EngineError
+from trueup_engine.families import parse_config
+from trueup_engine.intake import Intake, Prompt
+from trueup_engine.layers import Weights
+from trueup_engine.mesh import Mesh
+from trueup_engine.model import Model
+from trueup_engine.ops import portable
+from trueup_engine.options import BackendChoice
+from trueup_engine.params import SamplingParams
+from trueup_engine.replay import Replay
+from trueup_engine.request import Completion, Request, Update
+from trueup_engine.runner import Runner
+from trueup_engine.sampling import read_out
+from trueup_engine.scheduler import MOST_LOGIT_ROWS, Scheduler
+from trueup_engine.spec import Retention
+from trueup_engine.trace import Recorder, StepTrace, Trace
+
+_DEFAULTS = SamplingParams()
+
+
+@dataclass(frozen=True)
+class PoolStats:
+    pages: int
+    held: int  # by running requests
+    cached: int  # only by the prefix cache
+
+
+@dataclass(frozen=True)
+class Stats:
+    steps: int
+    running: int
+    waiting: int
+    preemptions: int
+    pools: dict[str, PoolStats]  # "full", "window128", ...
+
+
+class Engine:
+    """Serves one model. docs/engine.md describes the arguments. Call it from one thread at a time."""
+
+    def __init__(
+        self,
+        path: str | Path,
+        device: str | torch.device | None = None,
+        dtype: str | torch.dtype | None = None,
+        kv_dtype: str | torch.dtype | None = None,
+        backend: BackendChoice | tuple[BackendChoice, BackendChoice] = None,
+        layout: str | None = None,
+        page_size: int = 16,
+        speculate: str | None = None,
+        *,
+        pool_tokens: int | None = None,
+        window_pool_tokens: int | None = None,
+        step_tokens: int | None = None,
+        max_requests: int = 256,
+        prefix_cache: bool = True,
+        graphs: bool | None = None,
+        trace: Trace | None = None,
+    ) -> None:
+        if speculate is not None:
+            raise BadOption(f"speculate={speculate!r}: speculative decoding is not implemented")
+        options.require_positive(pool_tokens=pool_tokens, window_pool_tokens=window_pool_tokens)
+        options.require_positive(page_size=page_size or 0, max_requests=max_requests or 0, step_tokens=step_tokens)
+        self.device = options.choose_device(device)
+        on_gpu = self.device.type == "cuda"
+        backends = options.choose_backends(backend, self.device)
+        if graphs and on_gpu and not backends[1].capturable:
+            raise BadOption(f"graphs cannot be used: backend {backends[1].name} cannot be captured")
+
+        config = read_json(locate(path, weights=False) / "config.json")
+        self.spec = parse_config(config)
+        self.mesh = Mesh.from_layout(layout, len(self.spec.layers))
+        saved_dtype = config.get("dtype") or config.get("torch_dtype") or "bf16"
+        self.dtype = options.choose_dtype(dtype or (saved_dtype if on_gpu else "fp32"))
+        self.kv_dtype = options.choose_dtype(kv_dtype or self.dtype, for_cache=True)
+        self.folder = locate(path, weights=True)
+        self.intake = Intake(self.folder, self.spec)
+        self.trace = trace
+
+        # Only the portable `linear` is known to read packed weights.
+        packable = all(each.ops.linear is portable.linear for each in backends)
+        files = TensorFiles(self.folder, self.device, self.dtype)
+        model = Model(Weights(files, self.spec, portable.pack_weight if packable else lambda weight: weight), self.mesh)
+        step_tokens = step_tokens or (8192 if on_gpu else 1024)
+        capacities = self._size_pools(page_size, step_tokens, max_requests, pool_tokens, window_pool_tokens)
+        self.cache = CacheManager(capacities, page_size, prefix_cache=prefix_cache)
+        self.scheduler = Scheduler(self.cache, step_tokens, max_requests)
+        self.runner = Runner(model, backends, capacities, page_size, self.kv_dtype)
+        self.replay = Replay(self.runner) if (on_gpu and backends[1].capturable if graphs is None else graphs) else None
+
+        self._steps = 0
+        self._closed = False
+        self._outbox: deque[Update] = deque()  # for `step`
+        self._inboxes: dict[int, deque[Update]] = {}  # for requests that `generate` or `stream` waits on
+
+    def generate(
+        self,
+        prompts: str | Iterable[Prompt],
+        params: SamplingParams | Sequence[SamplingParams] = _DEFAULTS,
+        **changes: Any,
+    ) -> list[Completion]:
+        """One completion per prompt. Keywords are fields of `SamplingParams`. If a prompt is bad, none is started."""
+        prompts = [prompts] if isinstance(prompts, str) else list(prompts)
+        each = list(params) if isinstance(params, Sequence) else [params] * len(prompts)
+        if len(each) != len(prompts):
+            raise BadRequest(f"there are {len(prompts)} prompts but {len(each)} sets of parameters")
+        requests = []
+        for index, prompt in enumerate(prompts):
+            try:
+                requests.append(self._request(prompt, each[index], changes))
+            except BadRequest as error:
+                raise BadRequest(f"prompt {index}: {error}" if len(prompts) > 1 else str(error)) from None
+        with closing(self._follow(requests)) as updates:
+            done = {update.request_id: update.completion for update in updates if update.completion}
+        return [done[request.id] for request in requests]
+
+    def logits(self, prompts: Iterable[Prompt]) -> list[Tensor]:
+        """For each prompt, float32 [tokens, vocabulary] on the CPU."""
+        completions = self.generate(prompts, max_tokens=0, logits_from=0)
+        return [completion.logits for completion in completions if completion.logits is not None]
+
+    def stream(
+        self, prompt: Prompt, params: SamplingParams = _DEFAULTS, **changes: Any
+    ) -> Generator[Update, None, None]:
+        """One request's updates as they come. Closing the generator aborts the request."""
+        return self._follow([self._request(prompt, params, changes)])
+
+    def tokenize(self, prompt: Prompt) -> list[int]:
+        """The ids that `generate` would start from."""
+        return self.intake.tokenize(prompt)
+
+    def chat_prompt(self, messages: Sequence[Mapping[str, Any]]) -> list[int]:
+        """The prompt for a conversation of {"role": ..., "content": ...} messages."""
+        return self.intake.chat(messages)
+
+    def submit(self, prompt: Prompt, params: SamplingParams = _DEFAULTS, **changes: Any) -> int:
+        """Queue a request, and return its id. Its updates come from `step`."""
+        request = self._request(prompt, params, changes)
+        self.scheduler.add(request)
+        return request.id
+
+    @property
+    def busy(self) -> bool:
+        """Whether `step` has work to do or updates to hand over."""
+        return bool(self.scheduler.requests or self._outbox)
+
+    def step(self) -> list[Update]:
+        """Run one batch. If it raises, nothing is lost: the next call tries the same work again."""
+        self._advance()
+        updates = list(self._outbox)
+        self._outbox.clear()
+        return updates
+
+    def abort(self, request_id: int) -> Completion | None:
+        """End a request now, and return what it has so far. None if it has ended already."""
+        if request_id not in self.scheduler.requests:
+            return None
+        update = self.scheduler.remove(request_id).finish("abort")
+        if request_id in self._inboxes:
+            self._inboxes[request_id].append(update)
+        return update.completion
+
+    def evict(self, pages: int | None = None) -> int:
+        """Drop the oldest `pages` cached pages of each pool, or all that no request holds. Returns how many went."""
+        return self.cache.evict(pages)
+
+    def check_integrity(self) -> None:
+        """Recount every page. Raises `CacheCorrupt`."""
+        check_cache(self.cache, list(self.scheduler.running.values()))
+
+    def stats(self) -> Stats:
+        groups, scheduler = self.cache.groups, self.scheduler
+        usage = {
+            str(group.retention): PoolStats(group.capacity, len(group.holders), len(group.idle)) for group in groups
+        }
+        return Stats(self._steps, len(scheduler.running), len(scheduler.waiting), scheduler.preemptions, usage)
+
+    def close(self) -> None:
+        """Abort all requests, and give the memory back."""
+        if self._closed:
+            return
+        for request_id in list(self.scheduler.requests):
+            self.abort(request_id)
+        self._closed = True
+        del self.replay, self.runner
+        if self.device.type == "cuda":
+            torch.cuda.empty_cache()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _size_pools(
+        self, page_size: int, step_tokens: int, max_requests: int, pool_tokens: int | None, window_tokens: int | None
+    ) -> dict[Retention, int]:
+        layers = [self.spec.layers[layer] for layer in self.mesh.layers]
+        costs = pools.page_bytes((layer.mixer.state for layer in layers), page_size, self.kv_dtype)
+        length = self.spec.context_length
+        asked = {key: (window_tokens if key.window else None) or pool_tokens for key in costs}
+        fixed = {key: -(-tokens // page_size) for key, tokens in asked.items() if tokens}
+        useful = {
+            key: max_requests * (min(key.window or length, length) // page_size + 2) + step_tokens // page_size
+            for key in costs
+        }
+        # Generous float32 sizes for the widest activations, and for logits with the sampler's copies of them.
+        widest = max(layer.mlp.width for layer in layers) + self.spec.hidden_size
+        working = 4 * (6 * step_tokens * widest + 4 * min(step_tokens, MOST_LOGIT_ROWS) * self.spec.vocab_size)
+        budget = pools.spare_bytes(self.device, working) - sum(pages * costs[key] for key, pages in fixed.items())
+        shared = pools.share_out(budget, {key: cost for key, cost in costs.items() if key not in fixed}, useful)
+        if min(shared.values(), default=1) < 1:
+            raise BadOption(f"{self.device} has no memory left for a KV pool; free some, or set pool_tokens")
+        return fixed | shared
+
+    def _request(self, prompt: Prompt, params: SamplingParams, changes: dict[str, Any]) -> Request:
+        if self._closed:
+            raise EngineError("the engine is closed")
+        if not isinstance(params, SamplingParams):
+            raise BadRequest(f"params must be SamplingParams, not {type(params).__name__}")
+        return self.intake.request(prompt, params.updated(changes), self.cache)
+
+    def _follow(self, requests: Sequence[Request]) -> Generator[Update, None, None]:
+        """Run until these requests end. The updates of others wait in their own boxes."""
+        inbox: deque[Update] = deque()
+        for request in requests:
+            self._inboxes[request.id] = inbox
+            self.scheduler.add(request)
+        unfinished = len(requests)
+        try:
+            while unfinished:
+                while not inbox:
+                    self._advance()
+                update = inbox.popleft()
+                unfinished -= update.completion is not None
+                yield update
+        finally:
+            for request in requests:
+                del self._inboxes[request.id]
+                self.abort(request.id)
+
+    def _advance(self) -> None:
+        if self._closed:
+            raise EngineError("the engine is closed")
+        if not self.scheduler.requests:
+            return
+        step, trace = self.scheduler.schedule(), self.trace
+        record = Recorder(step, trace.layers) if trace else None
+        requests = [self.scheduler.requests[request_id] for request_id in step.request_ids]
+        with torch.no_grad(), self._on_device():
+            logits = self.runner.logits(step, (self.replay or self.runner).hidden(step, record), record)
+            outcomes = read_out(logits, step, requests, self.runner.backend_for(step).ops)
+        if trace and record:
+            trace.callback(StepTrace(self._steps, self.mesh.rank, step, record.records))
+        self._steps += 1
+        for update in self.scheduler.commit(step, outcomes):
+            self._inboxes.get(update.request_id, self._outbox).append(update)
+
+    def _on_device(self) -> AbstractContextManager[Any]:
+        return torch.cuda.device(self.device) if self.device.type == "cuda" else nullcontext()

@@ -1,0 +1,78 @@
+"""Turns `Engine`'s arguments, as users spell them, into checked values."""
+
+from collections.abc import Callable
+from numbers import Integral
+from types import MappingProxyType
+from typing import Any
+
+import torch
+
+from trueup_engine.backends import default_backend, load_backend
+from trueup_engine.backends.base import Backend
+from trueup_engine.backends.function import FunctionBackend
+from trueup_engine.errors import BadOption
+
+BackendChoice = str | Backend | Callable[..., Any] | None
+
+_ARITHMETIC = MappingProxyType({"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16})
+_STORAGE = MappingProxyType(
+    _ARITHMETIC | {"fp8": torch.float8_e4m3fn, "e4m3": torch.float8_e4m3fn, "e5m2": torch.float8_e5m2}
+)
+
+
+def choose_device(device: str | torch.device | None) -> torch.device:
+    if device is None:
+        device = "cuda" if torch.cuda.is_available() else "cpu"
+    try:
+        chosen = torch.device(device)
+    except (RuntimeError, TypeError) as error:
+        raise BadOption(f"unknown device {device!r}; name one as torch does, such as cpu or cuda:0") from error
+    if chosen.type not in ("cpu", "cuda"):
+        raise BadOption(f"the engine runs on cpu and cuda, not on {chosen.type}")
+    if chosen.type == "cpu":
+        return torch.device("cpu")
+    if (chosen.index or 0) >= torch.cuda.device_count():
+        raise BadOption(f"device {chosen} is not available: torch sees {torch.cuda.device_count()} CUDA devices")
+    return torch.device("cuda", torch.cuda.current_device() if chosen.index is None else chosen.index)
+
+
+def choose_dtype(spelling: str | torch.dtype, *, for_cache: bool = False) -> torch.dtype:
+    choices = _STORAGE if for_cache else _ARITHMETIC
+    name = str(spelling).strip().lower().removeprefix("torch.")
+    for short, dtype in choices.items():
+        if name in (short, f"fp8_{short}", str(dtype).removeprefix("torch.")):
+            return dtype
+    raise BadOption(f"{'kv_dtype' if for_cache else 'dtype'} must be one of {', '.join(choices)}, not {spelling!r}")
+
+
+def choose_backends(
+    choice: BackendChoice | tuple[BackendChoice, BackendChoice], device: torch.device
+) -> tuple[Backend, Backend]:
+    """The backends for prefill and for decode."""
+    if not isinstance(choice, tuple | list):
+        backend = _choose_backend(choice, device)
+        return backend, backend
+    if len(choice) != 2:
+        raise BadOption(f"backend must be one backend or a pair (prefill, decode), not {len(choice)} of them")
+    return _choose_backend(choice[0], device), _choose_backend(choice[1], device)
+
+
+def _choose_backend(choice: BackendChoice, device: torch.device) -> Backend:
+    if choice is None:
+        choice = default_backend(device)
+    if isinstance(choice, Backend):
+        return choice
+    try:
+        if isinstance(choice, str):
+            return load_backend(choice)
+        if callable(choice):
+            return FunctionBackend(choice)
+    except (LookupError, ValueError, TypeError, ImportError) as error:
+        raise BadOption(str(error)) from error
+    raise BadOption(f"backend must be a name, a Backend or an attention function, not {choice!r}")
+
+
+def require_positive(**counts: int | None) -> None:
+    for name, count in counts.items():
+        if count is not None and (isinstance(count, bool) or not isinstance(count, Integral) or count < 1):
+            raise BadOption(f"{name} must be a positive integer, not {count!r}")

@@ -1,0 +1,99 @@
+"""Runs steps on one rank's weights and pools."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from trueup_engine.backends.base import AttentionSpec, Backend, Buffers
+from trueup_engine.errors import BadOption
+from trueup_engine.layers import LayerInputs, Pass
+from trueup_engine.model import Model
+from trueup_engine.pools import allocate
+from trueup_engine.spec import Retention, SoftmaxAttention
+from trueup_engine.step import Step
+from trueup_engine.trace import Recorder
+
+
+class StepBuffers:
+    """Device memory for a step's inputs, and for each kind of layer's plan."""
+
+    def __init__(self, device: torch.device, *, static: bool) -> None:
+        self.inputs = Buffers(device, static=static)
+        self.plans: dict[AttentionSpec, Buffers] = defaultdict(lambda: Buffers(device, static=static))
+
+
+class Runner:
+    def __init__(
+        self,
+        model: Model,
+        backends: tuple[Backend, Backend],
+        capacities: Mapping[Retention, int],
+        page_size: int,
+        kv_dtype: torch.dtype,
+    ) -> None:
+        self.model = model
+        self.prefill_backend, self.decode_backend = backends
+        self.device = model.embedding.device
+        self.caches: dict[int, list[Tensor]] = {}
+        self.kv_scales: dict[int, Tensor | None] = {}
+        self.kinds: dict[tuple[AttentionSpec, Retention], list[int]] = {}  # layers that share a plan
+        for layer in model.blocks:
+            mixer = model.spec.layers[layer].mixer
+            spec, state = self._attention_spec(mixer, page_size, kv_dtype), mixer.state
+            if (spec, state.retention) not in self.kinds:
+                for backend in backends:
+                    if reasons := backend.unsupported(spec):
+                        raise BadOption(f"backend {backend.name} cannot run layer {layer}: {'; '.join(reasons)}")
+            self.kinds.setdefault((spec, state.retention), []).append(layer)
+            self.caches[layer] = allocate(state, capacities[state.retention], page_size, kv_dtype, self.device)
+            uncalibrated = torch.ones(spec.kv_heads, dtype=torch.float32, device=self.device)
+            self.kv_scales[layer] = uncalibrated if spec.has_kv_scales else None
+
+    def backend_for(self, step: Step) -> Backend:
+        return self.decode_backend if step.single_tokens else self.prefill_backend
+
+    def prepare(self, step: Step, buffers: StepBuffers) -> Pass:
+        """All the host work of a step. It serves eager runs, capture and replay alike."""
+        backend = self.backend_for(step)
+        slots = {key: buffers.inputs.upload(f"slots.{key}", step.slots(key)) for key in step.page_tables}
+        layers = {}
+        for (spec, retention), members in self.kinds.items():
+            plan = backend.plan(spec, step.ragged(retention), buffers.plans[spec])
+            kind_slots = slots[retention]
+            for layer in members:
+                layers[layer] = LayerInputs(self.caches[layer], self.kv_scales[layer], kind_slots, plan)
+        token_ids = buffers.inputs.upload("token_ids", step.token_ids)
+        return Pass(token_ids, buffers.inputs.upload("positions", step.positions), layers, backend, backend.ops)
+
+    def hidden(self, step: Step, record: Recorder | None) -> Tensor:
+        """Store the step's keys, and return its last hidden state [rows, hidden]."""
+        return self.model(replace(self.prepare(step, StepBuffers(self.device, static=False)), record=record))
+
+    def logits(self, step: Step, hidden: Tensor, record: Recorder | None) -> Tensor:
+        """float32 [step.logit_rows, vocabulary]."""
+        rows = step.logit_rows
+        if not len(rows):
+            return torch.empty((0, self.model.spec.vocab_size), dtype=torch.float32, device=self.device)
+        x = hidden[: step.rows] if len(rows) == step.rows else hidden[Buffers(self.device).upload("rows", rows)]
+        out = self.backend_for(step).ops.linear(x=x, weight=self.model.head, bias=None)
+        if record:
+            record(None, "head", {"x": x}, {"out": out}, rows)
+        return out.float()
+
+    def _attention_spec(self, mixer: SoftmaxAttention, page_size: int, kv_dtype: torch.dtype) -> AttentionSpec:
+        return AttentionSpec(
+            q_heads=mixer.q_heads,
+            kv_heads=mixer.kv_heads,
+            dk=mixer.head_dim,
+            dv=mixer.head_dim,
+            page_size=page_size,
+            dtype=self.model.embedding.dtype,
+            kv_dtype=kv_dtype,
+            device=self.device,
+            scale=mixer.head_dim**-0.5,
+            window=mixer.window,
+            has_kv_scales=kv_dtype.itemsize == 1,
+        )

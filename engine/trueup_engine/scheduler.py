@@ -1,0 +1,121 @@
+"""Chooses each step's work. There are no phases: a token budget closes the gap between tokens known and computed."""
+
+from collections import OrderedDict
+from collections.abc import Sequence
+
+import numpy as np
+
+from trueup_engine.cache.manager import CacheManager, Lease
+from trueup_engine.cache.pages import JUNK_PAGE
+from trueup_engine.request import Outcome, Request, Update
+from trueup_engine.step import Step, last_indices
+
+MOST_LOGIT_ROWS = 1024  # a row is as long as the vocabulary, so scoring long prompts is spread over steps
+
+
+class Scheduler:
+    """First come, first served. Under memory pressure the youngest request gives way, and is recomputed later."""
+
+    def __init__(self, cache: CacheManager, step_tokens: int, max_requests: int) -> None:
+        self.cache = cache
+        self.step_tokens = step_tokens
+        self.max_requests = max_requests
+        self.requests: dict[int, Request] = {}
+        self.waiting: OrderedDict[int, Request] = OrderedDict()
+        self.running: dict[int, Lease] = {}  # oldest first
+        self.preemptions = 0
+
+    def add(self, request: Request) -> None:
+        self.requests[request.id] = self.waiting[request.id] = request
+
+    def remove(self, request_id: int) -> Request:
+        if request_id in self.running:
+            self.cache.close(self.running.pop(request_id))
+        else:
+            del self.waiting[request_id]
+        return self.requests.pop(request_id)
+
+    def schedule(self) -> Step:
+        """Reserve pages for the next step. If that step is never committed, the next call offers its work again."""
+        work: list[tuple[int, Lease, int, int]] = []
+        budget, logit_rows, preemptions = self.step_tokens, MOST_LOGIT_ROWS, self.preemptions
+        in_line = iter(list(self.running))
+        while budget:
+            request_id = next(in_line, None)
+            if request_id is None and self.preemptions == preemptions:
+                request_id = self._admit()
+            if request_id is None or request_id not in self.running:
+                break
+            request, lease = self.requests[request_id], self.running[request_id]
+            unscored = request.wanted_from - lease.computed
+            wanted = min(len(request.tokens) - lease.computed, budget, unscored + max(logit_rows, 1))
+            count = self._reserve(request_id, wanted)
+            if count:
+                scored = max(0, count - unscored)
+                work.append((request_id, lease, count, scored))
+                budget -= count
+                logit_rows -= scored
+        return self._build(work)
+
+    def commit(self, step: Step, outcomes: Sequence[Outcome]) -> list[Update]:
+        updates = []
+        for request_id, count, outcome in zip(step.request_ids, step.q_lens.tolist(), outcomes, strict=True):
+            lease = self.running[request_id]
+            self.cache.advance(lease, count)
+            update = self.requests[request_id].accept(outcome, lease.computed)
+            if update is not None:
+                updates.append(update)
+                if update.completion is not None:
+                    self.remove(request_id)
+        return updates
+
+    def _admit(self) -> int | None:
+        if not self.waiting or len(self.running) >= self.max_requests:
+            return None
+        request = next(iter(self.waiting.values()))
+        lease = self.cache.open(request.tokens, request.wanted_from)
+        if lease is None:
+            return None
+        if not request.preemptions:
+            request.cached_tokens = lease.computed
+        del self.waiting[request.id]
+        self.running[request.id] = lease
+        return request.id
+
+    def _reserve(self, request_id: int, wanted: int) -> int:
+        """Slots for at least one token, at the expense of younger requests. 0 if this one had to give way itself."""
+        while not (count := self.cache.reserve(self.running[request_id], wanted)):
+            youngest, lease = self.running.popitem()
+            self.cache.close(lease)
+            self.waiting[youngest] = self.requests[youngest]
+            self.waiting.move_to_end(youngest, last=False)
+            self.requests[youngest].preemptions += 1
+            self.preemptions += 1
+            if youngest == request_id:
+                break
+        return count
+
+    def _build(self, work: list[tuple[int, Lease, int, int]]) -> Step:
+        request_ids, leases, counts, scored = zip(*work, strict=True) if work else ((), (), (), ())
+        q_lens = np.array(counts, np.int32)
+        kv_lens = np.array([lease.computed for lease in leases], np.int32) + q_lens
+        tokens: list[int] = []
+        for lease, count in zip(leases, counts, strict=True):
+            tokens += lease.tokens[lease.computed : lease.computed + count]
+        max_pages = max((len(lease.tables[0]) for lease in leases), default=1)
+        tables = {}
+        for group in self.cache.groups:
+            table = tables[group.retention] = np.full((len(work), max_pages), JUNK_PAGE, np.int32)
+            for row, lease in enumerate(leases):
+                pages = lease.tables[group.index]
+                table[row, : len(pages)] = pages
+        return Step(
+            request_ids=request_ids,
+            token_ids=np.array(tokens, np.int64),
+            positions=last_indices(kv_lens, q_lens),
+            q_lens=q_lens,
+            kv_lens=kv_lens,
+            logit_counts=np.array(scored, np.int32),
+            page_tables=tables,
+            page_size=self.cache.page_size,
+        )

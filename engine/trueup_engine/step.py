@@ -1,0 +1,78 @@
+"""One ragged batch, on the host. Prefill, decode and idle are shapes of it, not modes."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from trueup_engine.backends.base import Ragged
+from trueup_engine.cache.pages import JUNK_PAGE, PADDING_PAGE
+from trueup_engine.spec import Retention
+
+
+@dataclass(frozen=True)
+class Step:
+    """Rows are the requests' new tokens, one request after another, and then padding."""
+
+    request_ids: tuple[int, ...]  # padding requests have none
+    token_ids: np.ndarray  # int64 [rows]
+    positions: np.ndarray  # int64 [rows]
+    q_lens: np.ndarray  # int32 [requests]
+    kv_lens: np.ndarray  # int32 [requests], new tokens included
+    logit_counts: np.ndarray  # int32 [requests]: logits are wanted for this many of its last rows
+    page_tables: Mapping[Retention, np.ndarray]  # int32 [requests, max_pages]
+    page_size: int
+
+    @property
+    def rows(self) -> int:
+        return len(self.token_ids)
+
+    @property
+    def single_tokens(self) -> bool:
+        """Whether no request brings more than one token."""
+        return bool(self.q_lens.max(initial=0) <= 1)
+
+    @property
+    def row_requests(self) -> np.ndarray:
+        """int64, the request id of each row but the padding."""
+        return np.repeat(np.array(self.request_ids, np.int64), self.q_lens[: len(self.request_ids)])
+
+    @property
+    def logit_rows(self) -> np.ndarray:
+        return last_indices(self.q_lens.cumsum(), self.logit_counts)
+
+    def slots(self, retention: Retention) -> np.ndarray:
+        """int64 [rows]: page * page_size + offset, where each row's key is stored."""
+        pages, offsets = np.divmod(last_indices(self.kv_lens, self.q_lens), self.page_size)
+        owners = np.repeat(np.arange(len(self.q_lens)), self.q_lens)
+        slots = np.full(self.rows, PADDING_PAGE * self.page_size, np.int64)
+        slots[: len(owners)] = self.page_tables[retention][owners, pages].astype(np.int64) * self.page_size + offsets
+        return slots
+
+    def ragged(self, retention: Retention) -> Ragged:
+        return Ragged(self.q_lens, self.kv_lens, self.page_tables[retention], self.rows)
+
+    def pad(self, rows: int, requests: int, max_pages: int) -> "Step":
+        """The same work in larger shapes. Padding requests have no queries and no keys."""
+        tables = {key: _grown(table, (requests, max_pages), JUNK_PAGE) for key, table in self.page_tables.items()}
+        return replace(
+            self,
+            token_ids=_grown(self.token_ids, (rows,)),
+            positions=_grown(self.positions, (rows,)),
+            q_lens=_grown(self.q_lens, (requests,)),
+            kv_lens=_grown(self.kv_lens, (requests,)),
+            logit_counts=_grown(self.logit_counts, (requests,)),
+            page_tables=tables,
+        )
+
+
+def last_indices(ends: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    """int64: range(end - count, end) for each pair, joined."""
+    totals = counts.cumsum(dtype=np.int64)
+    return np.repeat(ends - totals, counts) + np.arange(counts.sum(), dtype=np.int64)
+
+
+def _grown(values: np.ndarray, shape: tuple[int, ...], fill: int = 0) -> np.ndarray:
+    grown = np.full(shape, fill, values.dtype)
+    grown[tuple(map(slice, values.shape))] = values
+    return grown
