@@ -68,6 +68,10 @@ class Case(ABC):
         """Stand-ins for this declined case, which borrow sizes from one that the kernel accepted."""
         return iter(())
 
+    def parameters(self) -> frozenset[str]:
+        """The optional parameters that a kernel must name to be given this case."""
+        return frozenset()
+
     def traits(self) -> frozenset[str]:
         """What sets this case apart. Failures with all the traits of a shrunk one count as the same finding."""
         return frozenset(f.name for f in fields(self) if f.name != "seed" and getattr(self, f.name) != f.default)
@@ -111,6 +115,10 @@ class Problem(ABC):
 
     def diagnose(self, outputs: Outputs, precision: Precision, call: Callable[["Problem"], Outputs]) -> str | None:
         """Why the outputs are wrong, in plain words, if that can be told. `call` runs the kernel on another problem."""
+        return None
+
+    def obstacle(self, device: str, call: Callable[[dict[str, Any]], object]) -> str | None:
+        """Why this case cannot safely be given to the kernel, which `call` runs on arguments."""
         return None
 
     def watched(self, name: str, tensor: Any) -> Any:

@@ -7,7 +7,7 @@ in weight j alone moves it by p_j v_j e_j. Independent errors add in squares:
                 + u_p^2 sum p^2 v^2                 the weights are rounded for the second product
                 + sum p^2 (v - o)^2 sigma^2         the scores are off by sigma; see `_score_variance`
                 + a^2 (o^2 + sum p^2 v^2)           float32 sums, the normaliser, dequantised values
-                + sum t^2 v^2 + (BOUNDED sum t v)^2 weights underflow by t = min(p, half the smallest subnormal)
+                + sum t^2 v^2 + (BOUNDED sum t v)^2 weights lose t to underflow; see `_underflow`
 
 The LSE moves by sum p_j e_j. A rounded query shifts all of a row's scores together, so these errors are not
 independent, and Jensen's inequality gives sum p sigma^2 instead.
@@ -17,7 +17,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from trueup.budgets.core import BOUNDED, FLUSHED, U32, Expected, accumulation, floor
+from trueup.budgets.core import BOUNDED, U32, Expected, accumulation, floor
 from trueup.dtypes import FP8
 from trueup.precision import STANDARD, Precision
 from trueup_reference.rounding import underflow_error, unit_roundoff
@@ -36,6 +36,7 @@ class Roundoff:
     output: float
     query: float
     key: float
+    key_shared: float
     score: float
     tanh: float
     sink: float
@@ -50,10 +51,13 @@ class Roundoff:
         tf32 = TF32 if "tf32" in precision and dtype == "fp32" else 0.0
         fp8 = "fp8" in precision and kv_dtype in FP8
         operand = unit_roundoff(kv_dtype) if fp8 else max(u, tf32)
+        dequantised_key = 0.0 if options.k_scale is None else u
         return cls(
             output=u,
             query=operand,  # pre-scaled, or cast
-            key=max(tf32, 0.0 if options.k_scale is None else u),
+            key=max(tf32, dequantised_key),
+            # Stored keys of one mantissa round alike, so a score's products form only 1 / (2 u_kv) independent groups.
+            key_shared=dequantised_key * (2 * unit_roundoff(kv_dtype)) ** 0.5,
             score=u if "scores16" in precision else 0.0,
             tanh=FAST_EXP if dtype == "fp32" else FAST_TANH,
             sink=unit_roundoff("bf16" if dtype == "fp32" else dtype) if "sinks16" in precision else 0.0,
@@ -97,7 +101,7 @@ def _score_variance(block: Block, k: np.ndarray, options: Options, roundoff: Rou
     query_variance = relative * (options.scale * block.q) ** 2 + (max(1, options.scale) * roundoff.query_underflow) ** 2
     variance = np.concatenate([query_variance @ (part * part).mT for _, part in key_blocks(k, options.k_scale)], -1)
     # 16-bit scores are rounded after the product and again after the scale.
-    variance += (summed + 2 * roundoff.score**2) * np.square(block.uncapped)
+    variance += (summed + roundoff.key_shared**2 + 2 * roundoff.score**2) * np.square(block.uncapped)
     if options.softcap is not None:
         # The steepest slope that the error can reach, since tanh is far from linear over a large one.
         nearest = np.maximum(np.abs(block.uncapped) - 3 * np.sqrt(variance), 0)
@@ -118,12 +122,10 @@ def _variances(
     summed = accumulation(block.seen) ** 2 + FAST_EXP**2 + (2 * U32 * block.lse) ** 2
 
     moved = np.square(p * _weight_error(score_variance))
-    lost = np.minimum(p, roundoff.weight_underflow)
+    lost = _underflow(p, roundoff)
     on_squares = moved + (roundoff.weight**2 + roundoff.value**2 + summed) * np.square(p)
-    on_values = moved
-    if underflows := roundoff.weight_underflow > FLUSHED:
-        on_squares += np.square(lost)
-        on_values = np.concatenate([moved, lost], axis=1)
+    on_squares += np.square(lost)
+    on_values = np.concatenate([moved, lost], axis=1)
     squares, values = np.zeros_like(o), np.zeros((*on_values.shape[:2], o.shape[-1]))
     for keys, part in key_blocks(v, options.v_scale):
         values += on_values[..., keys] @ part
@@ -133,13 +135,20 @@ def _variances(
     all_moved = moved.sum(-1, keepdims=True) + np.square(sink_weight * _weight_error(sink_variance))
     out_variance = np.maximum(squares - 2 * o * values[:, :rows] + o * o * all_moved, 0)
     out_variance += (roundoff.output**2 + roundoff.value**2 + summed) * o * o
-    if underflows:
-        out_variance += np.square(BOUNDED * values[:, rows:])
+    out_variance += np.square(BOUNDED * values[:, rows:])
 
     # A kernel may sum the weights after it has rounded them.
     rounded_sum = BOUNDED * (roundoff.weight + lost.sum(-1, keepdims=True))
     lse_variance = np.vecdot(p, score_variance)[..., None] + sink_weight * sink_variance + rounded_sum**2 + summed
     return out_variance, lse_variance
+
+
+def _underflow(p: np.ndarray, roundoff: Roundoff) -> np.ndarray:
+    """What each weight may lose: half a subnormal step of its format, or all of it if a float32 total absorbs it.
+
+    Normalised weights are the smaller kind, so this also bounds a kernel that rounds them before it normalises.
+    """
+    return np.where(p < U32 / 2, p, np.minimum(p, roundoff.weight_underflow))
 
 
 def _weight_error(score_variance: np.ndarray) -> np.ndarray:

@@ -1,0 +1,112 @@
+"""`trueup check`: as many cases as the time allows, the most telling ones first."""
+
+import time
+from collections.abc import Callable, Iterable, Iterator
+from itertools import chain, zip_longest
+from pathlib import Path
+from typing import TypeVar
+
+from trueup.contract import Case
+from trueup.dtypes import expand
+from trueup.errors import CannotRun
+from trueup.harness.session import Session
+from trueup.harness.subject import Subject
+from trueup.harness.worker import Worker
+from trueup.ops import load_operation
+from trueup.precision import parse_precision
+from trueup.results import Result
+
+T = TypeVar("T")
+DEFAULT_BUDGET = 12.0
+# With no budget given, the essential cases may run on this long. An accelerator compiles many variants.
+PATIENCE = {"cpu": 60.0, "cuda": 300.0, "npu": 300.0}
+LEADING = 4  # cases of each group that are essential in every dtype; in the first dtype all are
+QUICK, SLOWEST = 0.4, 3.0  # seconds in the kernel; the slowest is a tenth of the time that counts as a hang
+THOROUGH_FROM = 120.0
+
+
+def check(
+    target: str,
+    *,
+    op: str = "attention",
+    device: str = "cpu",
+    dtypes: Iterable[str] = (),
+    budget: float | None = None,
+    seed: int = 0,
+    precision: str | Iterable[str] = (),
+    timeout: float | None = None,
+    failures: Path | None = Path("trueup-failures"),
+    on_case: Callable[[Result], None] = lambda _: None,
+) -> Result:
+    """Judges FILE.py:FUNC, module:FUNC or a backend. With `failures=None` it stops at the first failure."""
+    subject = Subject(target, load_operation(op).name, device.strip().lower(), parse_precision(precision))
+    formats, start = expand(dtypes), time.monotonic()
+    result = Result(target, suite=subject.op, hardware=subject.device.partition(":")[0])
+    try:
+        with Worker(subject, timeout) as worker:
+            thorough = (budget or 0) >= THOROUGH_FROM
+            session = Session(worker, result, formats, failures, thorough=thorough, on_case=on_case)
+            result.dtype = ",".join(session.scope.dtypes)
+            if session.scope.dtypes:
+                _search(session, seed, budget or DEFAULT_BUDGET, budget or PATIENCE[result.hardware])
+    except CannotRun as error:
+        result.verdict, result.reason = "error", str(error)
+    result.seconds = round(time.monotonic() - start, 2)
+    result.conclude()
+    return result
+
+
+def _search(session: Session, seed: int, budget: float, patience: float) -> None:
+    start = time.monotonic()
+
+    def spent() -> float:
+        return time.monotonic() - start - session.explaining_seconds
+
+    def failed() -> bool:
+        return bool(session.result.findings)
+
+    essential, further = _edge_cases(session)
+    slow: list[Case] = []
+    reached = 0
+    for case in essential:
+        # Once the verdict is known, more cases only look for other faults.
+        if session.stopped or (spent() > (budget if failed() else patience) * (0.6 if slow else 1) and reached):
+            break
+        if session.pace.at_most(case) > QUICK:
+            slow.append(case)
+        else:
+            session.attempt(case)
+            reached += 1
+    shortened = 0
+    while slow and not session.stopped and (left := (budget if failed() else patience) - spent()) > 0:
+        case = min(slow, key=session.pace.at_most)
+        slow.remove(case)
+        whole = session.attempt_within(case, min(SLOWEST, max(QUICK, 2 * left / (len(slow) + 1))))
+        reached, shortened = reached + 1, shortened + (not whole)
+    if failed() or session.stopped:
+        return
+    if missed := len(essential) - reached:
+        session.result.notes.append(f"{missed} of {len(essential)} edge cases did not fit the time; raise --budget")
+    if shortened:
+        session.result.notes.append(f"{shortened} edge cases were made smaller to suit the kernel's speed")
+    for case in _interleaved([further, session.random_cases(seed)]):
+        if spent() > budget or failed() or session.stopped:
+            return
+        session.attempt(session.pace.fitted(case, min(SLOWEST, max(QUICK, (budget - spent()) / 10))))
+
+
+def _edge_cases(session: Session) -> tuple[list[Case], list[Case]]:
+    """The essential ones, with every group and dtype coming early, and the rest, cheapest first."""
+    essential: list[Iterator[Case]] = []
+    further: list[Case] = []
+    for index, dtype in enumerate(session.scope.dtypes):
+        groups = session.edge_cases(dtype).values()
+        taken = LEADING if index else max(map(len, groups), default=0)
+        essential.append(_interleaved([cases[:taken] for cases in groups]))
+        further.extend(chain.from_iterable(cases[taken:] for cases in groups))
+    first, *others = essential
+    return list(_interleaved([first, _interleaved(others)])), sorted(further, key=lambda case: max(case.work()))
+
+
+def _interleaved(streams: Iterable[Iterable[T]]) -> Iterator[T]:
+    return (each for row in zip_longest(*streams) for each in row if each is not None)

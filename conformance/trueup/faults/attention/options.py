@@ -1,0 +1,175 @@
+"""Options that are dropped or misused."""
+
+import math
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from trueup.faults import planted
+from trueup.faults.attention.flash import Call, Flash, Request, State
+
+DROPPED = planted("Option silently dropped")
+LSE = planted("LSE in base 2")
+SCALES = planted("KV scale misused")
+
+
+@DROPPED
+class ScaleIgnored(Flash):
+    """The scale is always 1/sqrt(dk)."""
+
+    def prepare(self, call: Call) -> Call:
+        return replace(call, scale=call.q.shape[-1] ** -0.5)
+
+
+@DROPPED
+class SoftcapDroppedInDecode(Flash):
+    """A batch of decodes has no softcap."""
+
+    def prepare(self, call: Call) -> Call:
+        return replace(call, softcap=None) if call.q_lens.max() == 1 else call
+
+
+@DROPPED
+class SoftcapBeforeScale(Flash):
+    """The cap is applied to the unscaled product."""
+
+    def prepare(self, call: Call) -> Call:
+        return replace(call, softcap=call.softcap and call.softcap * call.scale)
+
+
+@DROPPED
+class WindowDroppedAmongNewTokens(Flash):
+    """The window applies to the cached prefix alone."""
+
+    def in_window(self, request: Request, query: Tensor, key: Tensor, window: int) -> Tensor:
+        return (key > query - window) | (key >= request.keys - request.new)
+
+
+@DROPPED
+class SinksDroppedWhenSplit(Flash):
+    """The path that merges splits has no sinks."""
+
+    def with_sinks(self, request: Request, state: State) -> State:
+        return state if request.keys > self.split else super().with_sinks(request, state)
+
+
+@DROPPED
+class SinkCountedPerSplit(Flash):
+    """Every split adds the sink."""
+
+    def with_sinks(self, request: Request, state: State) -> State:
+        for _ in self.splits(request):
+            state = super().with_sinks(request, state)
+        return state
+
+
+@DROPPED
+class SinksCapped(Flash):
+    """The softcap is applied to the sinks."""
+
+    def prepare(self, call: Call) -> Call:
+        return call if call.sinks is None else replace(call, sinks=self.cap(call, call.sinks))
+
+
+@DROPPED
+class SinksReadInQueryDtype(Flash):
+    """The float32 sinks are read as if they had q's dtype."""
+
+    def prepare(self, call: Call) -> Call:
+        return call if call.sinks is None else replace(call, sinks=call.sinks.view(call.q.dtype)[: len(call.sinks)])
+
+
+@DROPPED
+class AlwaysCausal(Flash):
+    """causal=False is ignored."""
+
+    def prepare(self, call: Call) -> Call:
+        return replace(call, causal=True)
+
+
+@DROPPED
+class ChunkDroppedWithWindow(Flash):
+    """A window takes the place of the chunk."""
+
+    def prepare(self, call: Call) -> Call:
+        return replace(call, chunk=None) if call.window else call
+
+
+@LSE
+class LseInBase2(Flash):
+    """The LSE is returned in base 2."""
+
+    def run(self, call: Call) -> tuple[Tensor, Tensor]:
+        out, lse = super().run(call)
+        return out, lse / math.log(2)
+
+
+@LSE
+class SplitsMergedInWrongBase(Flash):
+    """Base-2 LSEs of the splits are merged with exp."""
+
+    def merge(self, states: list[State]) -> State:
+        return super().merge([(out, lse / math.log(2)) for out, lse in states])[0], super().merge(states)[1]
+
+
+@LSE
+class LseWithoutSink(Flash):
+    """The returned LSE leaves out the sink."""
+
+    def with_sinks(self, request: Request, state: State) -> State:
+        return super().with_sinks(request, state)[0], state[1]
+
+
+@SCALES
+class ScalesSwapped(Flash):
+    """k_scale and v_scale change places."""
+
+    def prepare(self, call: Call) -> Call:
+        return replace(call, k_scale=call.v_scale, v_scale=call.k_scale)
+
+
+@SCALES
+class FirstHeadsScale(Flash):
+    """Every head uses the first head's scales."""
+
+    def dequantise(self, call: Call, stored: Tensor, scale: Tensor | None) -> Tensor:
+        return super().dequantise(call, stored, None if scale is None else scale[:1])
+
+
+@SCALES
+class ScalesOnlyForFp8(Flash):
+    """Scales beside a 16-bit cache are ignored."""
+
+    def dequantise(self, call: Call, stored: Tensor, scale: Tensor | None) -> Tensor:
+        return super().dequantise(call, stored, scale if stored.element_size() == 1 else None)
+
+
+@SCALES
+class DequantisedValuesClamped(Flash):
+    """An fp8 cache is clamped to 448 after it is scaled."""
+
+    def dequantise(self, call: Call, stored: Tensor, scale: Tensor | None) -> Tensor:
+        values = super().dequantise(call, stored, scale)
+        return values.clamp(-448, 448) if stored.element_size() == 1 else values
+
+
+@SCALES
+class E5m2ReadAsE4m3(Flash):
+    """Every 8-bit cache is read as e4m3."""
+
+    def dequantise(self, call: Call, stored: Tensor, scale: Tensor | None) -> Tensor:
+        return super().dequantise(
+            call, stored.view(torch.float8_e4m3fn) if stored.element_size() == 1 else stored, scale
+        )
+
+
+@SCALES
+class WideFp8HeadsTruncated(Flash):
+    """With an fp8 cache, channels past 256 are read as 0."""
+
+    def dequantise(self, call: Call, stored: Tensor, scale: Tensor | None) -> Tensor:
+        values = super().dequantise(call, stored, scale)
+        if stored.element_size() == 1:
+            values[..., 256:] = 0
+        return values

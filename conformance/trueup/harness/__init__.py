@@ -1,0 +1,1 @@
+"""Runs cases against a kernel in a process of its own, and turns failures into findings."""

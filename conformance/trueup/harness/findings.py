@@ -1,0 +1,48 @@
+"""Words a failure for its reader, and writes the script that reproduces it."""
+
+import hashlib
+import shlex
+from pathlib import Path
+
+from trueup.case_ids import case_id
+from trueup.harness.shrinking import Failure
+from trueup.harness.subject import Subject
+from trueup.precision import DECLARABLE
+from trueup.reproducers import Reproducer
+from trueup.results import Finding
+
+
+def make_finding(subject: Subject, failure: Failure, folder: Path) -> Finding:
+    outcome = failure.outcome
+    headline = outcome.diagnosis
+    if failure.history:
+        calls = "an earlier call" if len(failure.history) == 1 else f"{len(failure.history)} earlier calls"
+        headline = f"the kernel keeps state between calls: this case is right alone, and wrong after {calls}"
+    elif not failure.repeatable:
+        headline = "the failure did not recur, which suggests a race or a read of uninitialised memory"
+    elif outcome.fits and not headline:
+        headline = (
+            f"the error is too large for {failure.case.dtype}, but fits a kernel that {DECLARABLE[outcome.fits]}"
+            f" (if that is by design, declare it with --precision {outcome.fits})"
+        )
+    sentences = [headline, outcome.message, f"smallest case: {failure.case.describe()}"]
+    summary = ". ".join(
+        sentence if sentence is outcome.message and outcome.kind == "value" else sentence[0].upper() + sentence[1:]
+        for sentence in filter(None, sentences)
+    )
+    reproducer = Reproducer(subject, case_id(failure.case), tuple(map(case_id, failure.history)))
+    digest = hashlib.sha256(repr((subject.target, subject.device, reproducer.case)).encode()).hexdigest()[:10]
+    path = (folder / f"{subject.op}_{digest}.py").resolve()
+    reproducer.write(path, summary + ".")
+    device = "" if subject.device == "cpu" else f" --device {subject.device}"
+    declared = f" --precision {','.join(sorted(subject.precision))}" if subject.precision else ""
+    by_id = f"{shlex.quote(f'{subject.target}::{reproducer.case}')}{device}{declared}"
+    return Finding(
+        summary=summary + ".",
+        kind=outcome.kind,
+        case=reproducer.case,
+        reproducer=str(path),
+        replay=f"trueup replay {shlex.quote(str(path)) if failure.history else by_id}",
+        detail=outcome.detail,
+        picture=outcome.picture,
+    )

@@ -1,0 +1,95 @@
+"""Judges one case, in the worker process."""
+
+import traceback
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from trueup.contract import Case, Outputs, Problem
+from trueup.dtypes import TORCH_NAMES
+from trueup.harness.kernel import Breach, Declined, Kernel
+from trueup.harness.subject import Outcome, Trial
+from trueup.precision import DECLARABLE, Precision
+
+PICTURE_SIDE = 32
+LARGEST_SHARE = 1e9  # stands for infinity, which JSON lacks
+
+
+def judge(kernel: Kernel, trial: Trial) -> Outcome:
+    try:
+        outcome = _judge(kernel, trial)
+    except Declined as reason:
+        outcome = Outcome("declined", message=str(reason))
+    except Breach as breach:
+        outcome = Outcome("fail", breach.kind, f"the kernel {breach}", breach.detail)
+    except (MemoryError, torch.OutOfMemoryError):
+        outcome = Outcome("declined", message="out of memory")
+    except Exception as error:
+        outcome = Outcome("error", message=f"trueup itself failed: {error!r}", detail=traceback.format_exc())
+    return replace(outcome, emulated=kernel.emulated)
+
+
+def _judge(kernel: Kernel, trial: Trial) -> Outcome:
+    precision = kernel.precision | trial.assumed
+    problem = kernel.operation.problem(trial.case)
+    if obstacle := problem.obstacle(kernel.device, kernel.call):
+        raise Declined(obstacle)
+    outputs = kernel.outputs(problem, precision, _arguments(kernel, problem, trial.case))
+    used = problem.used(outputs, precision)
+    name = max(used, key=lambda output: used[output].max(initial=0))
+    share = min(float(used[name].max(initial=0)), LARGEST_SHARE)
+    if share <= 1:
+        return Outcome("pass", used=share, seconds=kernel.seconds)
+    message = _worst_element(problem, outputs, precision, name, used[name])
+    outcome = Outcome("fail", "value", message, used=share, seconds=kernel.seconds)
+    if not trial.explain:
+        return outcome
+    diagnosis = None
+    with suppress(Declined, Breach):  # a probe is another call, which the kernel may refuse
+        diagnosis = problem.diagnose(outputs, precision, lambda probe: kernel.outputs(probe, precision))
+    fitting = (
+        extra
+        for extra in DECLARABLE
+        if all(shares.max(initial=0) <= 1 for shares in problem.used(outputs, precision | {extra}).values())
+    )
+    return replace(outcome, diagnosis=diagnosis, fits=next(fitting, None), picture=picture(used[name]))
+
+
+def _arguments(kernel: Kernel, problem: Problem, case: Case) -> dict[str, Any]:
+    """After any earlier call, its tensors are refilled in place, as a graph's buffers would be."""
+    arguments = problem.arguments(kernel.device)
+    if earlier := case.earlier():
+        reused = kernel.operation.problem(earlier).arguments(kernel.device)
+        kernel.call(reused)
+        for name, old in reused.items():
+            new = arguments[name]
+            if isinstance(old, Tensor) and isinstance(new, Tensor) and old.shape == new.shape and all(old.stride()):
+                problem.watched(name, old).copy_(problem.watched(name, new))
+                arguments[name] = old
+    return arguments
+
+
+def _worst_element(problem: Problem, outputs: Outputs, precision: Precision, name: str, used: np.ndarray) -> str:
+    expected = problem.expected(precision).get(name)
+    worst = "not a finite number" if np.isinf(used.max()) else f"{used.max():,.1f} times its budget"
+    if expected is None or used.shape != expected.value.shape or expected.dtype not in TORCH_NAMES:
+        return f"{name} is wrong" + (f": {worst}" if np.isfinite(used.max()) else "")
+    index = tuple(map(int, np.unravel_index(used.argmax(), used.shape)))
+    actual, right = outputs[name][index], expected.value[index]
+    size = f", {worst}" if used[index] < LARGEST_SHARE else ""
+    count = f"{np.count_nonzero(used > 1):,} of {used.size:,} elements are wrong"
+    return f"{problem.locate(name, index)} is {actual:.6g}, not {right:.6g}{size}; {count}"
+
+
+def picture(used: np.ndarray) -> tuple[tuple[float, ...], ...]:
+    """The largest share in each cell of a coarse grid: the first axis down, the others across."""
+    grid = np.atleast_1d(used)
+    grid = np.minimum(grid.reshape(len(grid), -1), LARGEST_SHARE)
+    for axis, size in enumerate(grid.shape):
+        cells = min(size, PICTURE_SIDE)
+        grid = np.maximum.reduceat(grid, np.arange(cells) * size // cells, axis=axis)
+    return tuple(tuple(float(f"{share:.2g}") for share in row) for row in grid)

@@ -1,0 +1,158 @@
+"""Gives cases to a worker and keeps the score: records, stand-ins for declined cases, and findings."""
+
+import time
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
+from functools import cached_property
+from itertools import count
+from pathlib import Path
+
+from trueup.case_ids import case_id
+from trueup.contract import Case, Scope
+from trueup.dtypes import ARITHMETIC, FP8
+from trueup.errors import CannotRun
+from trueup.harness.findings import make_finding
+from trueup.harness.pace import Pace
+from trueup.harness.shrinking import Failure, minimise
+from trueup.harness.subject import Outcome, Trial
+from trueup.harness.worker import Worker
+from trueup.ops import load_operation
+from trueup.precision import STANDARD
+from trueup.results import Record, Result
+
+MOST_FINDINGS = 3
+MOST_CRASHES = 8  # each costs a new process
+
+
+class Session:
+    def __init__(
+        self,
+        worker: Worker,
+        result: Result,
+        dtypes: Iterable[str] | None,
+        failures: Path | None,  # the folder for reproducers; None to stop at the first failure, unexplained
+        *,
+        thorough: bool = False,
+        on_case: Callable[[Result], None] = lambda _: None,
+    ) -> None:
+        self.worker, self.result, self.failures, self.on_case = worker, result, failures, on_case
+        self.operation = load_operation(worker.subject.op)
+        fp8 = self.operation.fp8_parameters
+        possible = (*ARITHMETIC, *(FP8 if fp8 and worker.loaded.parameters.issuperset(fp8) else ()))
+        wanted = tuple(dtype for dtype in dtypes or possible if dtype in possible)
+        if missing := [dtype for dtype in dtypes or () if dtype not in possible]:
+            why = f"the kernel does not name {' and '.join(fp8)}" if fp8 else f"{self.operation.name} has no fp8 cases"
+            result.notes.append(f"{' and '.join(missing)} not checked: {why}")
+            result.reason = "" if wanted else why
+        self.scope = Scope(worker.loaded.parameters, wanted, thorough)
+        result.precision = tuple(sorted(worker.loaded.precision))
+        self.pace = Pace()
+        self.explaining_seconds = 0.0
+        self.stopped = False  # more cases would tell nothing new
+        self._tried: set[Case] = set()
+        self._accepted: Case | None = None
+        self._assumed = STANDARD
+        self._explained: list[tuple[str, frozenset[str]]] = []
+        self._crashes = 0
+
+    def edge_cases(self, dtype: str) -> dict[str, list[Case]]:
+        groups: dict[str, list[Case]] = {}
+        for group, case in self.operation.edge_cases(replace(self.scope, dtypes=(dtype,))):
+            groups.setdefault(group, []).append(case)
+        return groups
+
+    def random_cases(self, seed: int) -> Iterator[Case]:
+        from trueup.harness.sampling import sample
+
+        strategy = self.operation.strategy(self.scope)
+        for batch in count():
+            yield from sample(strategy, seed * 1_000_003 + batch)
+
+    def attempt(self, case: Case) -> None:
+        """If the kernel declines, the nearest case that it accepts is judged as well."""
+        if case in self._tried or self.stopped:
+            return
+        outcome = self._run(case)
+        self._record(case, outcome)
+        if outcome.verdict != "declined":
+            return
+        accepted = self._accepted or self._foothold
+        for stand_in in case.like(accepted) if accepted else ():
+            if stand_in not in self._tried and (outcome := self._run(stand_in)).verdict != "declined":
+                self._record(stand_in, outcome)
+                return
+
+    def attempt_within(self, case: Case, seconds: float) -> bool:
+        """Works up to the case through its halvings while each is sure to be quick enough. True if it got there."""
+        while (fitted := self.pace.fitted(case, seconds)) not in self._tried and not self.stopped:
+            self.attempt(fitted)
+        return case in self._tried
+
+    @cached_property
+    def _foothold(self) -> Case | None:
+        """A small case that the kernel accepts."""
+        cases = (case for _, case in self.operation.edge_cases(self.scope))
+        small = sorted(cases, key=lambda case: max(case.work()))
+        for case in small[: len(small) * 9 // 10]:
+            if self.worker.run(Trial(case)).verdict != "declined":
+                return case
+        return None
+
+    def _run(self, case: Case) -> Outcome:
+        self._tried.add(case)
+        outcome = self.worker.run(Trial(case, self._assumed))
+        if outcome.verdict == "error":
+            raise CannotRun(f"{outcome.message} on {case_id(case)}\n{outcome.detail}")
+        if outcome.used is not None:
+            # An accelerator's time goes to compiling, and no case is large for it.
+            if self.worker.subject.device == "cpu":
+                self.pace.record(case, outcome.seconds)
+            self._accepted = self._accepted or case
+        return outcome
+
+    def _record(self, case: Case, outcome: Outcome) -> None:
+        result, verdict = self.result, outcome.verdict
+        if verdict == "fail" and outcome.kind == "value" and case.advisory() and not self.worker.loaded.ours:
+            verdict = "advisory"
+        used = None if outcome.used is None else float(f"{outcome.used:.4g}")
+        seconds = round(outcome.seconds, 6)
+        result.records.append(Record(case_id(case), verdict, used, seconds, case.work()[0], outcome.message))
+        if verdict != "declined" and result.ran != "emulated":
+            result.ran = "emulated" if outcome.emulated or self.worker.loaded.emulated else "device"
+        self.on_case(result)
+        if verdict == "advisory":
+            self._note_advisory(case)
+        if verdict == "fail":
+            start = time.monotonic()
+            self._explain(case, outcome)
+            self.explaining_seconds += time.monotonic() - start
+
+    def _note_advisory(self, case: Case) -> None:
+        """Unless the case fails without the property at stake too, which is a fault like any other."""
+        plain = next((simpler for simpler in case.simpler() if not simpler.advisory()), None)
+        if plain:
+            self.attempt(plain)
+        note = f"not required, and not met: {case.advisory()}"
+        if note not in self.result.notes and self.result.records[-1].verdict != "fail":
+            self.result.notes.append(note)
+
+    def _explain(self, case: Case, outcome: Outcome) -> None:
+        self._crashes += outcome.kind in ("crash", "exception") and not self.worker.running
+        self.stopped = self.failures is None or outcome.kind == "hang" or self._crashes >= MOST_CRASHES
+        known = any(kind == outcome.kind and traits <= case.traits() for kind, traits in self._explained)
+        if self.failures is None or known or len(self._explained) >= MOST_FINDINGS:
+            return
+        failure = minimise(self.worker, Failure(case, outcome), self.worker.history[:-1], self._assumed)
+        fits = failure.outcome.fits
+        if fits and self.worker.run(Trial(case, self._assumed | {fits})).verdict != "pass":
+            failure, fits = replace(failure, outcome=replace(failure.outcome, fits=None)), None
+        finding = make_finding(self.worker.subject, failure, self.failures)
+        if fits and not failure.outcome.diagnosis:
+            # Rounding by design would fail nearly every case, and hide any real fault behind it.
+            self._assumed |= {fits}
+            self.result.notes.append(f"later cases were judged as if --precision {fits} had been given")
+            self.result.findings.append(finding)
+            return
+        self._explained.append((outcome.kind, failure.case.traits()))
+        if all(finding.case != other.case for other in self.result.findings):
+            self.result.findings.insert(len(self.result.findings) - len(self._assumed), finding)

@@ -1,0 +1,50 @@
+"""What is being checked, and what became of one case. Both cross between processes."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from trueup.contract import Case
+from trueup.precision import STANDARD, Precision
+
+
+@dataclass(frozen=True)
+class Subject:
+    target: str  # FILE.py:FUNC, module:FUNC or a backend's name
+    op: str = "attention"
+    device: str = "cpu"
+    precision: Precision = STANDARD  # besides what the function itself declares
+    directory: str = field(default_factory=lambda: str(Path.cwd()))  # where a relative file or a module is found
+
+    @property
+    def is_backend(self) -> bool:
+        return ":" not in self.target
+
+
+@dataclass(frozen=True)
+class Loaded:
+    parameters: frozenset[str]  # the optional ones that the kernel names
+    precision: Precision
+    ours: bool  # a built-in backend, which must also have the advisory properties
+    emulated: bool
+
+
+@dataclass(frozen=True)
+class Trial:
+    case: Case
+    assumed: Precision = STANDARD  # besides what is declared
+    explain: bool = False
+
+
+@dataclass(frozen=True)
+class Outcome:
+    verdict: str  # pass, fail, declined, or error if the harness itself broke
+    kind: str = ""  # of a failure: value, shape, dtype, device, type, mutation, exception, crash or hang
+    message: str = ""
+    detail: str = ""  # a traceback, or the process's last output
+    used: float | None = None  # the largest share of the budget
+    seconds: float = 0.0  # in the kernel
+    emulated: bool = False
+    # Only from a trial that asks for an explanation:
+    diagnosis: str | None = None
+    fits: str | None = None  # a precision that is not declared, and under which the case passes
+    picture: tuple[tuple[float, ...], ...] = ()

@@ -1,0 +1,88 @@
+"""Says in plain words why an attention kernel's output is wrong."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from trueup.contract import Outputs
+from trueup.ops.attention.census import Call, flushed_weights, misread_keys
+from trueup.ops.attention.problem import AttentionProblem
+from trueup.ops.attention.variants import variants
+from trueup.precision import DECLARABLE, Precision
+
+AFFORDABLE_PAIRS = 1 << 21  # each variant costs one run of the reference
+
+
+def diagnose(problem: AttentionProblem, outputs: Outputs, precision: Precision, call: Call) -> str | None:
+    if problem.case.after != "nothing":
+        return "the kernel keeps state between calls: the same call is right when it comes first"
+    if problem.case.junk == "nan":
+        return "NaN in slots that no query sees reaches the result"
+    mistakes = _matching_mistakes(problem, outputs, precision, call)
+    keys = misread_keys(problem, precision, call)
+    if mistakes or keys:
+        mistake = f"the kernel {' or '.join(mistakes[:2])}" if mistakes else None
+        return ": ".join(filter(None, (mistake, keys)))
+    beyond_rounding = max(used.max() for used in problem.used(outputs, frozenset(DECLARABLE)).values()) > 1
+    if (beyond_rounding or problem.case.scores in ("dominant", "staircase")) and (
+        flushed := flushed_weights(problem, call)
+    ):
+        return flushed
+    return _symptom(problem, outputs, precision) if beyond_rounding else None
+
+
+def _matches(problem: AttentionProblem, outputs: Outputs, precision: Precision, among: list[str] | None) -> list[str]:
+    if problem.case.work()[-2] // 16 + problem.case.pairs > AFFORDABLE_PAIRS // 4:
+        return []
+    return [
+        mistake
+        for mistake, answer in variants(problem, precision)
+        if (among is None or mistake in among)
+        and all(expected.used(outputs[name]).max() <= 1 for name, expected in answer().items())
+    ]
+
+
+def _matching_mistakes(problem: AttentionProblem, outputs: Outputs, precision: Precision, call: Call) -> list[str]:
+    """The variants that give these outputs. A tiny case fits some by chance, so a larger one has to agree."""
+    mistakes = _matches(problem, outputs, precision, None)
+    if not mistakes:
+        return []
+    # Each request stays a decode, a prefill or an extend, so that the kernel takes the same path.
+    requests = tuple(
+        (new if new < 2 else new + 9, keys + (9 if new > 1 or keys > new else 0)) for new, keys in problem.case.requests
+    )
+    larger = AttentionProblem(replace(problem.case, requests=requests, seed=problem.case.seed + 1))
+    larger_outputs = call(larger)
+    if all(used.max() <= 1 for used in larger.used(larger_outputs, precision).values()):
+        return mistakes
+    return _matches(larger, larger_outputs, precision, mistakes)
+
+
+def _symptom(problem: AttentionProblem, outputs: Outputs, precision: Precision) -> str | None:
+    """What the wrong elements have in common."""
+    case, used = problem.case, problem.used(outputs, precision)
+    wrong = used["out"] > 1
+    if not wrong.any():
+        return "the output is right and the LSE is wrong"
+    actual, right = outputs["out"], problem.expected(precision)["out"].value
+    if not np.isfinite(actual).all():
+        cause = ", as if exp or a sum overflowed or underflowed" if case.scores in ("high", "low", "huge") else ""
+        return f"the output holds NaN or infinity{cause}"
+    if case.pool != "small":
+        return "the kernel reads the wrong memory at high addresses, as if an index were too narrow"
+    if case.q_layout != "contiguous":
+        return "the kernel ignores a stride of q"
+    places = []
+    for axis, noun in enumerate(("row", "head", "channel")):
+        hit = np.flatnonzero(wrong.any(axis=tuple({0, 1, 2} - {axis})))
+        filled = np.take(wrong, hit, axis).mean() > 0.3
+        if filled and len(hit) == hit[-1] - hit[0] + 1 < wrong.shape[axis]:
+            span = f" {hit[0]}" if len(hit) == 1 else f"s {hit[0]}-{hit[-1]}"
+            places.append(f"{noun}{span} of {wrong.shape[axis]}")
+    where = f" in {', '.join(places)}" if places else ""
+    if not actual[wrong].any():
+        return f"the output is 0{where}"
+    if case.values == "offset":
+        bias = actual.sum() / right.sum() - 1
+        return f"sums of values of one sign are off by {bias:+.2%} on average{where}, as with a narrow accumulator"
+    return f"the output is wrong only{where}" if places else None

@@ -1,0 +1,239 @@
+"""An attention case as tensors for the kernel, and as plain sequences for the reference."""
+
+import math
+from collections.abc import Callable, Iterable, Mapping
+from copy import copy
+from dataclasses import replace
+from functools import cached_property
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from trueup.budgets.attention import expected_attention
+from trueup.budgets.core import Expected
+from trueup.contract import Outputs, Problem
+from trueup.draws import Draws
+from trueup.dtypes import to_torch
+from trueup.ops.attention.case import AttentionCase
+from trueup.ops.attention.contents import MARK, make_contents, make_trees, sinks_near
+from trueup.ops.attention.paging import first_page, make_paging
+from trueup.precision import Precision
+from trueup.sparse_memory import touched_share, untouched
+from trueup_reference.softmax_attention import Options, attention_blocks, visibility
+
+JUNK_KEY, JUNK_VALUE = 64.0, 1024.0  # loud, yet finite in fp16 after any scale
+COPYABLE_POOL = 1 << 26  # elements; a kernel may convert a whole pool of this size and still be checked
+PROBE_POOL = 1 << 24
+
+
+class Sequence(NamedTuple):
+    """One request as the reference takes it."""
+
+    q: np.ndarray
+    k: np.ndarray
+    v: np.ndarray
+    options: Options
+
+
+class AttentionProblem(Problem):
+    def __init__(self, case: AttentionCase) -> None:
+        self.case = case
+        self.paging = make_paging(case)
+        self.first_page = first_page(case)
+        self.trees = make_trees(case) if case.tree else None
+        self.starts = np.cumsum([0, *(new for new, _ in case.batch)])
+        contents = make_contents(case)
+        self.options = Options(
+            scale=case.gain / math.sqrt(case.dk),
+            causal=case.causal,
+            window=case.window,
+            chunk=case.chunk,
+            softcap=case.softcap,
+            k_scale=contents.k_scale,
+            v_scale=contents.v_scale,
+        )
+        self.q = _rounded(contents.q, case.dtype)
+        if case.q_layout == "broadcast":
+            self.q = self.q[:, :1].expand_as(self.q)
+        # [slots, kv_heads, d]
+        self.k_pool, self.v_pool = self._pool(contents.k, JUNK_KEY), self._pool(contents.v, JUNK_VALUE)
+        if case.latent:
+            self.v_pool = self.k_pool[..., : case.v_size].contiguous()
+        if case.sinks:
+            self.options = replace(self.options, sinks=sinks_near(case, self._typical_lse()))
+        self._expected: dict[Precision, Mapping[str, Expected]] = {}
+
+    def _pool(self, contents: np.ndarray, junk_size: float) -> Tensor:
+        case, paging = self.case, self.paging
+        dtype = case.kv_dtype or case.dtype
+        slots, stored = np.concatenate(paging.slots), _bytes(_rounded(contents, dtype))
+        if not paging.owned.all():
+            slots, stored = slots[paging.owned], stored[paging.owned]
+        pool = np.empty((paging.pages * case.page_size, *stored.shape[1:]), dtype=np.uint8)
+        pool[slots] = stored
+        unused = np.ones(len(pool), dtype=bool)
+        unused[self._seen_slots() if case.junk == "nan" else slots] = False
+        junk = junk_size * Draws(case.seed, "junk").normal(min(61, unused.sum()), *contents.shape[1:])
+        junk = np.full_like(junk, np.nan) if case.junk == "nan" else junk
+        pool[unused] = _bytes(_rounded(junk, dtype))[np.arange(unused.sum()) % len(junk)]
+        return torch.from_numpy(pool).view(to_torch(dtype))
+
+    def _seen_slots(self) -> np.ndarray:
+        seen = [
+            slots[visibility(new, keys, self.options_of(request)).any(axis=0)]
+            for request, ((new, keys), slots) in enumerate(zip(self.case.batch, self.paging.slots, strict=True))
+        ]
+        return np.concatenate(seen)
+
+    def _typical_lse(self) -> np.ndarray:
+        live = [request for request, (new, _) in enumerate(self.case.batch) if new]
+        q, k, v, options = self.sequence(live[self.case.seed % len(live)])
+        (block,) = attention_blocks(q[-1:], k, v[..., :1], replace(options, tree_mask=None))
+        return block.by_query(block.lse)[0, :, 0]
+
+    def options_of(self, request: int) -> Options:
+        return self.options if self.trees is None else replace(self.options, tree_mask=self.trees[request])
+
+    def sequence(self, request: int) -> Sequence:
+        """Read back from the pool, so that the reference sees exactly what the kernel is given."""
+        slots = self.paging.slots[request]
+        k, v = (torch.from_numpy(_bytes(pool)[slots]).view(pool.dtype) for pool in (self.k_pool, self.v_pool))
+        q = self.q[self.starts[request] : self.starts[request + 1]]
+        return Sequence(q.float().numpy(), k.float().numpy(), v.float().numpy(), self.options_of(request))
+
+    def sequences(self) -> Iterable[Sequence]:
+        return (self.sequence(request) for request, (new, _) in enumerate(self.case.batch) if new)
+
+    def arguments(self, device: str) -> dict[str, Any]:
+        case, options = self.case, self.options
+
+        def tensor(array: np.ndarray | None) -> Tensor | None:
+            return None if array is None else torch.tensor(array, device=device)
+
+        q_lens, kv_lens = np.array(case.batch, dtype=np.int32).T.copy()
+        return {
+            "q": _laid_out(self.q, case, device),
+            "k_cache": self._cache(self.k_pool, device),
+            "v_cache": self._cache(self.v_pool, device),
+            "page_table": tensor(self.paging.table + np.int32(self.first_page)),
+            "q_lens": tensor(q_lens),
+            "kv_lens": tensor(kv_lens),
+            **{name: getattr(options, name) for name in ("scale", "causal", "window", "chunk", "softcap")},
+            **{name: tensor(getattr(options, name)) for name in ("sinks", "k_scale", "v_scale")},
+            "tree_mask": tensor(self._tree_mask),
+            "return_lse": case.lse,
+        }
+
+    @cached_property
+    def _tree_mask(self) -> np.ndarray | None:
+        if self.trees is None:
+            return None
+        widest = max(map(len, self.trees))
+        return np.concatenate([np.pad(tree, ((0, 0), (0, widest - len(tree)))) for tree in self.trees])
+
+    def _cache(self, pool: Tensor, device: str) -> Tensor:
+        pages = pool.unflatten(0, (-1, self.case.page_size))
+        shape = (self.first_page + len(pages), *pages.shape[1:])
+        if self.first_page and device == "cpu":
+            cache = untouched(shape, pool.dtype)
+        else:
+            cache = torch.empty(shape, dtype=pool.dtype, device=device)
+            cache[: self.first_page].view(torch.uint8).zero_()
+        cache[self.first_page :] = pages
+        return cache
+
+    def watched(self, name: str, tensor: Tensor) -> Tensor:
+        return tensor[self.first_page :] if name.endswith("_cache") else tensor
+
+    def obstacle(self, device: str, call: Callable[[dict[str, Any]], object]) -> str | None:
+        page_elements = self.case.page_size * self.case.kv_heads * self.case.dk
+        if device != "cpu" or self.first_page * page_elements <= COPYABLE_POOL:
+            return None
+        probe = copy(self)
+        probe.first_page = PROBE_POOL // page_elements + 1
+        arguments = probe.arguments(device)
+        call(arguments)
+        if max(touched_share(arguments[name][: probe.first_page]) for name in ("k_cache", "v_cache")) > 0.6:
+            return "the kernel reads the whole pool, so a pool this large would exhaust memory"
+        return None
+
+    def expected(self, precision: Precision) -> Mapping[str, Expected]:
+        if precision not in self._expected:
+            self._expected[precision] = self.expected_of(self.sequences(), precision)
+        return self._expected[precision]
+
+    def expected_of(self, sequences: Iterable[Sequence], precision: Precision) -> dict[str, Expected]:
+        case = self.case
+        parts = [expected_attention(*sequence, case.dtype, case.kv_dtype, precision) for sequence in sequences]
+        names = ("out", "lse") if case.lse else ("out",)
+        return {
+            name: Expected(
+                np.concatenate([each.value for each in part]),
+                np.concatenate([each.spread for each in part]),
+                part[0].dtype,
+            )
+            for name, part in zip(names, zip(*parts, strict=True), strict=False)
+        }
+
+    def query_of(self, token: int) -> tuple[int, int]:
+        """The request that a row of q belongs to, and its index there."""
+        request = int(np.searchsorted(self.starts, token, side="right")) - 1
+        return request, token - int(self.starts[request])
+
+    def locate(self, output: str, index: tuple[int, ...]) -> str:
+        request, query = self.query_of(index[0])
+        return f"{super().locate(output, index)} (request {request}, query {query}, head {index[1]})"
+
+    def marking(self, slots: np.ndarray, *, keep_scores: bool = False) -> Self:
+        """This problem with every value 0, but that the i-th of `slots` marks channel i. Outputs then show weights."""
+        marks = np.zeros(self.v_pool.shape, dtype=np.float32)
+        marks[slots, :, np.arange(len(slots))] = MARK
+        probe = copy(self)
+        probe._expected = {}
+        probe.v_pool = torch.from_numpy(marks).to(self.v_pool.dtype)
+        if self.case.latent:
+            probe.k_pool = self.k_pool.clone()
+            probe.k_pool[..., : self.case.v_size] = probe.v_pool
+        if not keep_scores:
+            probe.q = torch.zeros_like(self.q)
+            if self.case.sinks:
+                probe.options = replace(self.options, sinks=np.zeros(self.case.q_heads, dtype=np.float32))
+        return probe
+
+    def diagnose(self, outputs: Outputs, precision: Precision, call: Callable[[Problem], Outputs]) -> str | None:
+        from trueup.ops.attention.diagnosis import diagnose
+
+        return diagnose(self, outputs, precision, call)
+
+
+def _rounded(values: np.ndarray, dtype: str) -> Tensor:
+    tensor = torch.from_numpy(values)
+    if to_torch(dtype).itemsize == 1:
+        tensor = tensor.clamp(-448, 448)
+    return tensor.to(to_torch(dtype)).contiguous()
+
+
+def _bytes(tensor: Tensor) -> np.ndarray:
+    """NumPy moves rows faster than torch does, and torch cannot index every fp8 tensor."""
+    return tensor.view(torch.uint8).numpy()
+
+
+def _laid_out(q: Tensor, case: AttentionCase, device: str) -> Tensor:
+    """A copy of q with the case's strides. The gaps hold junk, and rows stay aligned as real kernels need."""
+    tokens, heads, dk = q.shape
+
+    def junk(*shape: int) -> Tensor:
+        return torch.full(shape, JUNK_KEY, dtype=q.dtype, device=device)
+
+    match case.q_layout:
+        case "fused":
+            return junk(tokens, heads + 2 * case.kv_heads, dk)[:, case.kv_heads :][:, :heads].copy_(q)
+        case "padded":
+            return junk(tokens, heads, dk + 16)[..., :dk].copy_(q)
+        case "transposed":
+            return junk(heads, tokens, dk).transpose(0, 1).copy_(q)
+        case "broadcast":
+            return junk(tokens, 1, dk).copy_(q[:, :1]).expand(tokens, heads, dk)
+    return junk(tokens, heads, dk).copy_(q)
