@@ -7,11 +7,13 @@ os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 # On a busy machine, threads that spin while they wait make each small torch call take milliseconds.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 
+import ctypes
 import faulthandler
 import fcntl
 import multiprocessing
 import resource
 import signal
+import sys
 import traceback
 from multiprocessing.connection import Connection
 
@@ -28,6 +30,7 @@ def serve(subject: Subject, connection: Connection, log: str, environment: dict[
     """Answers with `Loaded` or `CannotRun`, and then each `Trial` with an `Outcome`."""
     os.environ.update(environment)
     _die_with_parent()
+    keep_freed_memory()
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     for stream in (1, 2):
         os.dup2(os.open(log, os.O_WRONLY | os.O_APPEND), stream)
@@ -52,3 +55,11 @@ def _die_with_parent() -> None:
     assert parent
     fcntl.fcntl(parent.sentinel, fcntl.F_SETOWN, -os.getpid())
     fcntl.fcntl(parent.sentinel, fcntl.F_SETFL, fcntl.fcntl(parent.sentinel, fcntl.F_GETFL) | os.O_ASYNC)
+
+
+def keep_freed_memory() -> None:
+    """Tells glibc to reuse large blocks. Faulting in fresh pages for each case would take half of the time."""
+    if sys.platform == "linux":
+        trim_threshold, mmap_max = -1, -4
+        ctypes.CDLL(None).mallopt(trim_threshold, 2**31 - 1)
+        ctypes.CDLL(None).mallopt(mmap_max, 0)
