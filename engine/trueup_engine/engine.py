@@ -1,7 +1,7 @@
 """The engine's public face."""
 
 from collections import deque
-from collections.abc import Generator, Iterable, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, closing, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
@@ -21,6 +21,7 @@ from trueup_engine.layers import Weights
 from trueup_engine.mesh import Mesh
 from trueup_engine.model import Model
 from trueup_engine.ops import portable
+from trueup_engine.ops.packing import pack_weight
 from trueup_engine.options import BackendChoice
 from trueup_engine.params import SamplingParams
 from trueup_engine.replay import Replay
@@ -70,7 +71,7 @@ class Engine:
         max_requests: int = 256,
         prefix_cache: bool = True,
         graphs: bool | None = None,
-        trace: Trace | None = None,
+        trace: Trace | Callable[[StepTrace], None] | None = None,
     ) -> None:
         if speculate is not None:
             raise BadOption(f"speculate={speculate!r}: speculative decoding is not implemented")
@@ -95,7 +96,7 @@ class Engine:
         # Only the portable `linear` is known to read packed weights.
         packable = all(each.ops.linear is portable.linear for each in backends)
         files = TensorFiles(self.folder, self.device, self.dtype)
-        model = Model(Weights(files, self.spec, portable.pack_weight if packable else lambda weight: weight), self.mesh)
+        model = Model(Weights(files, self.spec, pack_weight if packable else lambda weight: weight), self.mesh)
         step_tokens = step_tokens or (8192 if on_gpu else 1024)
         capacities = self._size_pools(page_size, step_tokens, max_requests, pool_tokens, window_pool_tokens)
         self.cache = CacheManager(capacities, page_size, prefix_cache=prefix_cache)
@@ -259,10 +260,11 @@ class Engine:
             raise EngineError("the engine is closed")
         if not self.scheduler.requests:
             return
-        step, trace = self.scheduler.schedule(), self.trace
+        step = self.scheduler.schedule()
+        trace = Trace(self.trace) if callable(self.trace) else self.trace
         record = Recorder(step, trace.layers) if trace else None
         requests = [self.scheduler.requests[request_id] for request_id in step.request_ids]
-        with torch.no_grad(), self._on_device():
+        with torch.inference_mode(), self._on_device():
             logits = self.runner.logits(step, (self.replay or self.runner).hidden(step, record), record)
             outcomes = read_out(logits, step, requests, self.runner.backend_for(step).ops)
         if trace and record:

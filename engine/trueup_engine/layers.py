@@ -10,6 +10,7 @@ from torch import Tensor
 from trueup_engine.backends.base import Backend
 from trueup_engine.checkpoint import TensorFiles
 from trueup_engine.ops import Ops
+from trueup_engine.ops.packing import PackedWeight
 from trueup_engine.spec import GatedMlp, ModelSpec, SoftmaxAttention
 from trueup_engine.trace import Recorder
 
@@ -42,7 +43,7 @@ class Weights:
 
     files: TensorFiles
     model: ModelSpec
-    pack: Callable[[Tensor], Tensor]  # into the layout that `linear` is fastest with
+    pack: Callable[[Tensor], Tensor | PackedWeight]  # into the layout that `linear` is fastest with
     layer: int | None = None
 
     def names(self, op: str, kind: str = "weight") -> list[str]:
@@ -66,7 +67,7 @@ class Weights:
 class Linear:
     layer: int | None
     op: str
-    weight: Tensor
+    weight: Tensor | PackedWeight
     bias: Tensor | None
 
     def __call__(self, x: Tensor, run: Pass) -> Tensor:

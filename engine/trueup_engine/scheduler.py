@@ -42,7 +42,7 @@ class Scheduler:
         in_line = iter(list(self.running))
         while budget:
             request_id = next(in_line, None)
-            if request_id is None and self.preemptions == preemptions:
+            if request_id is None and self.preemptions == preemptions and logit_rows > 0:
                 request_id = self._admit()
             if request_id is None or request_id not in self.running:
                 break
@@ -54,7 +54,7 @@ class Scheduler:
                 scored = max(0, count - unscored)
                 work.append((request_id, lease, count, scored))
                 budget -= count
-                logit_rows -= scored
+                logit_rows -= max(0, scored - 1)
         return self._build(work)
 
     def commit(self, step: Step, outcomes: Sequence[Outcome]) -> list[Update]:

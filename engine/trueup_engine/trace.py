@@ -75,7 +75,8 @@ class Recorder:
                 if tensor is not None
             }
 
-        self.records.append(OpRecord(layer, op, copies(inputs), copies(outputs), request_ids, positions))
+        with torch.inference_mode(False):  # so that the copies are ordinary tensors
+            self.records.append(OpRecord(layer, op, copies(inputs), copies(outputs), request_ids, positions))
 
 
 def _dump(trace: StepTrace, folder: Path) -> None:

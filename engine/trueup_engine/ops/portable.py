@@ -4,8 +4,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from trueup_engine.ops.packing import PackedWeight
+
 _SAMPLING_BLOCK = 256
-_PACKED_FOR_ROWS = 16  # a hint; any number of rows works
 
 
 def rmsnorm(
@@ -64,23 +65,11 @@ def gated_activation(x: Tensor, activation: str = "silu") -> Tensor:
 
 def linear(
     x: Tensor,  # [tokens, in]
-    weight: Tensor,  # [out, in]
+    weight: Tensor | PackedWeight,  # [out, in]
     bias: Tensor | None = None,  # [out]
 ) -> Tensor:
     """x @ weight.T + bias, accumulated in float32."""
-    if weight.is_mkldnn:
-        return torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, "none", [], "")
-    return functional.linear(x, weight, bias)
-
-
-def pack_weight(weight: Tensor) -> Tensor:
-    """The weight in the layout that `linear` is fastest with. Nothing else can read the result.
-
-    On a CPU that is oneDNN's blocked layout: BLAS repacks the weight on every call, which dominates for few rows.
-    """
-    if weight.device.type == "cpu" and weight.dtype == torch.float32 and torch.backends.mkldnn.is_available():
-        return torch.ops.mkldnn._reorder_linear_weight(weight, _PACKED_FOR_ROWS)
-    return weight
+    return functional.linear(x, weight, bias) if isinstance(weight, Tensor) else weight(x, bias)
 
 
 def cache_write(
@@ -93,15 +82,18 @@ def cache_write(
     v_scale: Tensor | None = None,
 ) -> None:
     """Store value / scale at each token's slot. An fp8 cache saturates. Padding tokens are given a spare page."""
-    pages, offsets = slots // k_cache.shape[1], slots % k_cache.shape[1]
     for new, cache, scale in ((k, k_cache, k_scale), (v, v_cache, v_scale)):
         if scale is not None:
             new = new.float() / scale[:, None]
         if cache.element_size() == 1:
             largest = torch.finfo(cache.dtype).max
-            cache.view(torch.uint8)[pages, offsets] = new.clamp(-largest, largest).to(cache.dtype).view(torch.uint8)
+            new, cache = new.clamp(-largest, largest).to(cache.dtype).view(torch.uint8), cache.view(torch.uint8)
+        elif new.dtype != cache.dtype:
+            new = new.to(cache.dtype)
+        if cache.is_contiguous():
+            cache.flatten(0, 1).index_copy_(0, slots, new)
         else:
-            cache[pages, offsets] = new.to(cache.dtype)
+            cache[slots // cache.shape[1], slots % cache.shape[1]] = new
 
 
 def merge_states(

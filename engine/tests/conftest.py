@@ -1,0 +1,35 @@
+import numpy as np
+import pytest
+
+from trueup.tiny import write_tiny
+from trueup_reference import load_model
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "cuda: needs an NVIDIA GPU")
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """Read-only checkpoints by family. qwen2 has one full and one windowed layer."""
+    return {family: write_tiny(family, tmp_path_factory.mktemp(family)) for family in ("llama", "qwen2", "qwen3")}
+
+
+@pytest.fixture
+def prompts():
+    rng = np.random.default_rng(0)
+    return lambda *lengths: [rng.integers(0, 256, length).tolist() for length in lengths]
+
+
+@pytest.fixture(scope="session")
+def worst_error():
+    """The largest gap between the reference's logits and those kept in the completions."""
+
+    def measure(folder, completions):
+        reference, gaps = load_model(folder), []
+        for completion in completions:
+            expected = reference.logits(completion.prompt_token_ids + completion.token_ids[:-1])
+            gaps.append(np.abs(expected[-len(completion.logits) :] - completion.logits.numpy()).max())
+        return np.max(gaps)
+
+    return measure
