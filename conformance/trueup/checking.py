@@ -9,7 +9,7 @@ from typing import TypeVar
 from trueup.contract import Case
 from trueup.dtypes import expand
 from trueup.errors import CannotRun
-from trueup.harness.session import Session
+from trueup.harness.session import SLOWEST, Session
 from trueup.harness.subject import Subject
 from trueup.harness.worker import Worker
 from trueup.ops import load_operation
@@ -21,7 +21,7 @@ DEFAULT_BUDGET = 12.0
 # With no budget given, the essential cases may run on this long. An accelerator compiles many variants.
 PATIENCE = {"cpu": 60.0, "cuda": 300.0, "npu": 300.0}
 LEADING = 4  # cases of each group that are essential in every dtype; in the first dtype all are
-QUICK, SLOWEST = 0.4, 3.0  # seconds in the kernel; the slowest is a tenth of the time that counts as a hang
+QUICK = 0.4  # seconds in the kernel; slower cases wait until the end
 THOROUGH_FROM = 120.0
 
 

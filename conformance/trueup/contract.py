@@ -60,6 +60,10 @@ class Case(ABC):
                 yield case
         yield from self.smaller()
 
+    def louder(self) -> Iterator[Self]:
+        """The same call with other kinds of input, tried when this one fails only narrowly."""
+        return iter(())
+
     def halved(self) -> Self | None:
         """The nearest case of about half the work, for a kernel too slow for this one."""
         return next(self.smaller(), None)
@@ -67,6 +71,10 @@ class Case(ABC):
     def like(self, accepted: Self) -> Iterator[Self]:
         """Stand-ins for this declined case, which borrow sizes from one that the kernel accepted."""
         return iter(())
+
+    def tiles(self) -> int:
+        """About how many steps a tiled kernel takes, which is what an emulator's time depends on."""
+        return max(self.work()) // 4096
 
     def parameters(self) -> frozenset[str]:
         """The optional parameters that a kernel must name to be given this case."""

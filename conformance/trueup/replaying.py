@@ -3,7 +3,6 @@
 import sys
 from collections.abc import Callable
 from contextlib import ExitStack
-from functools import partial
 from typing import Any, NoReturn
 
 from trueup.case_ids import parse_case
@@ -20,11 +19,10 @@ def replay(reproducer: Reproducer, *, in_process: bool = False, timeout: float |
     with ExitStack() as stack:
         run: Callable[[Trial], Outcome]
         if in_process:
-            from trueup.harness.judge import judge
-            from trueup.harness.kernel import Kernel
+            from trueup.harness.judge import Judge
 
-            kernel = Kernel(reproducer.subject)
-            run, loaded = partial(judge, kernel), kernel.loaded()
+            judge = Judge(reproducer.subject)
+            run, loaded = judge.judge, judge.loaded()
         else:
             worker = stack.enter_context(Worker(reproducer.subject, timeout))
             run, loaded = worker.run, worker.loaded

@@ -1,7 +1,9 @@
 """The `trueup` command. Each public module here holds one subcommand, named `command`, and imports its work lazily."""
 
+import os
 import pkgutil
 import sys
+import tempfile
 import traceback
 from importlib import import_module
 
@@ -32,7 +34,9 @@ def build_app() -> typer.Typer:
 
 def main() -> None:
     try:
-        build_app()(prog_name="trueup")
+        with tempfile.TemporaryDirectory(prefix="trueup-") as scratch:
+            os.environ.setdefault("HYPOTHESIS_STORAGE_DIRECTORY", scratch)  # not in the user's folder
+            build_app()(prog_name="trueup")
     except (CannotRun, OSError) as error:
         print(f"trueup: {error}", file=sys.stderr)
         sys.exit(2)

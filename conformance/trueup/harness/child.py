@@ -11,41 +11,42 @@ import ctypes
 import faulthandler
 import fcntl
 import multiprocessing
+import pkgutil
 import resource
 import signal
 import sys
 import traceback
 from multiprocessing.connection import Connection
 
+import trueup.harness.judge  # noqa: F401
 from trueup.draws import normal_quantiles
 from trueup.errors import CannotRun
-from trueup.harness.judge import judge
-from trueup.harness.kernel import Kernel
-from trueup.harness.subject import Subject
 
 normal_quantiles()
 
 
-def serve(subject: Subject, connection: Connection, log: str, environment: dict[str, str]) -> None:
-    """Answers with `Loaded` or `CannotRun`, and then each `Trial` with an `Outcome`."""
+def serve(connection: Connection, log: str, environment: dict[str, str]) -> None:
+    """Answers each call with its result, or with `CannotRun`."""
     os.environ.update(environment)
     _die_with_parent()
     keep_freed_memory()
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     for stream in (1, 2):
         os.dup2(os.open(log, os.O_WRONLY | os.O_APPEND), stream)
-    faulthandler.enable(2)
-    faulthandler.register(signal.SIGUSR1, 2)  # asked for when the kernel hangs
-    try:
-        kernel = Kernel(subject)
-    except CannotRun as error:
-        return connection.send(error)
-    except Exception as error:
-        traceback.print_exc()
-        return connection.send(CannotRun(f"cannot load {subject.target}: {type(error).__name__}: {error}"))
-    connection.send(kernel.loaded())
+    faulthandler.enable(2, all_threads=False)
+    faulthandler.register(signal.SIGUSR1, 2, all_threads=False)  # asked for when a call hangs
+    kept = None
     while True:
-        connection.send(judge(kernel, connection.recv()))
+        name, arguments, keep = connection.recv()
+        try:
+            answer = (getattr(kept, name[1:]) if name.startswith(".") else pkgutil.resolve_name(name))(*arguments)
+            if keep:
+                kept, answer = answer, None
+        except CannotRun as error:
+            answer = error
+        except Exception:
+            answer = CannotRun(f"trueup itself failed:\n{traceback.format_exc()}")
+        connection.send(answer)
 
 
 def _die_with_parent() -> None:

@@ -1,6 +1,5 @@
 """Judges one case, in the worker process."""
 
-import traceback
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -12,25 +11,38 @@ from torch import Tensor
 from trueup.contract import Case, Outputs, Problem
 from trueup.dtypes import TORCH_NAMES
 from trueup.harness.kernel import Breach, Declined, Kernel
-from trueup.harness.subject import Outcome, Trial
+from trueup.harness.subject import Loaded, Outcome, Subject, Trial
 from trueup.precision import DECLARABLE, Precision
 
 PICTURE_SIDE = 32
 LARGEST_SHARE = 1e9  # stands for infinity, which JSON lacks
 
 
-def judge(kernel: Kernel, trial: Trial) -> Outcome:
-    try:
-        outcome = _judge(kernel, trial)
-    except Declined as reason:
-        outcome = Outcome("declined", message=str(reason))
-    except Breach as breach:
-        outcome = Outcome("fail", breach.kind, f"the kernel {breach}", breach.detail)
-    except (MemoryError, torch.OutOfMemoryError):
-        outcome = Outcome("declined", message="out of memory")
-    except Exception as error:
-        outcome = Outcome("error", message=f"trueup itself failed: {error!r}", detail=traceback.format_exc())
-    return replace(outcome, emulated=kernel.emulated)
+class Judge:
+    def __init__(self, subject: Subject) -> None:
+        self.kernel = Kernel(subject)
+
+    def loaded(self) -> Loaded:
+        return Loaded(self.kernel.named, self.kernel.precision, self.kernel.ours)
+
+    def judge(self, trial: Trial) -> Outcome:
+        try:
+            outcome = _judge(self.kernel, trial)
+        except Declined as reason:
+            outcome = Outcome("declined", message=str(reason))
+        except Breach as breach:
+            outcome = Outcome("fail", breach.kind, f"the kernel {breach}", breach.detail)
+        except (MemoryError, torch.OutOfMemoryError):
+            outcome = Outcome("declined", message="out of memory")
+        if self.kernel.device != "cpu" and outcome.kind != "exception":
+            _release_large_pools()
+        return replace(outcome, emulated=self.kernel.emulated)
+
+
+def _release_large_pools() -> None:
+    """Other workers may share the device."""
+    if torch.accelerator.memory_reserved() > 2**31:
+        torch.accelerator.empty_cache()
 
 
 def _judge(kernel: Kernel, trial: Trial) -> Outcome:

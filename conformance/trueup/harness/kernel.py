@@ -1,6 +1,5 @@
 """Calls a kernel under its contract. Everything here runs in the worker process."""
 
-import importlib.util
 import time
 import traceback
 from collections.abc import Iterator, Mapping
@@ -13,8 +12,8 @@ from torch import Tensor
 from trueup.contract import Outputs, Problem
 from trueup.dtypes import TORCH_NAMES
 from trueup.errors import CannotRun
-from trueup.hardware import require_device
-from trueup.harness.subject import Loaded, Subject
+from trueup.hardware import prepare_process
+from trueup.harness.subject import Subject
 from trueup.harness.targets import load_target, named_options
 from trueup.ops import load_operation
 from trueup.precision import Precision, parse_precision
@@ -39,9 +38,7 @@ class Breach(Exception):
 class Kernel:
     def __init__(self, subject: Subject) -> None:
         self.operation = load_operation(subject.op)
-        self.device = require_device(subject.device)
-        if self.device == "cpu" and importlib.util.find_spec("triton"):
-            interpreter.enable()
+        self.device = prepare_process(subject.device)
         self.function = load_target(subject)
         self.named = named_options(self.function, self.operation, subject.target)
         try:
@@ -51,9 +48,6 @@ class Kernel:
         self.precision = subject.precision | declared
         self.ours = any(entry.name == subject.target for entry in BUILT_IN)
         self.seconds = 0.0  # of the last call
-
-    def loaded(self) -> Loaded:
-        return Loaded(self.named, self.precision, self.ours, self.emulated)
 
     @property
     def emulated(self) -> bool:

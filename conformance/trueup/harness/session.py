@@ -10,7 +10,6 @@ from pathlib import Path
 from trueup.case_ids import case_id
 from trueup.contract import Case, Scope
 from trueup.dtypes import ARITHMETIC, FP8
-from trueup.errors import CannotRun
 from trueup.harness.findings import make_finding
 from trueup.harness.pace import Pace
 from trueup.harness.shrinking import Failure, minimise
@@ -20,6 +19,7 @@ from trueup.ops import load_operation
 from trueup.precision import STANDARD
 from trueup.results import Record, Result
 
+SLOWEST = 3.0  # seconds that a case may be expected to take: a tenth of what counts as a hang
 MOST_FINDINGS = 3
 MOST_CRASHES = 8  # each costs a new process
 
@@ -101,8 +101,6 @@ class Session:
     def _run(self, case: Case) -> Outcome:
         self._tried.add(case)
         outcome = self.worker.run(Trial(case, self._assumed))
-        if outcome.verdict == "error":
-            raise CannotRun(f"{outcome.message} on {case_id(case)}\n{outcome.detail}")
         if outcome.used is not None:
             # An accelerator's time goes to compiling, and no case is large for it.
             if self.worker.subject.device == "cpu":
@@ -118,7 +116,7 @@ class Session:
         seconds = round(outcome.seconds, 6)
         result.records.append(Record(case_id(case), verdict, used, seconds, case.work()[0], outcome.message))
         if verdict != "declined" and result.ran != "emulated":
-            result.ran = "emulated" if outcome.emulated or self.worker.loaded.emulated else "device"
+            result.ran = "emulated" if outcome.emulated else "device"
         self.on_case(result)
         if verdict == "advisory":
             self._note_advisory(case)

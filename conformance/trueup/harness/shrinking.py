@@ -48,6 +48,10 @@ def minimise(worker: Worker, failure: Failure, before: Sequence[Case], assumed: 
     first = failure.outcome
     if first.kind == "hang":  # every attempt would cost a whole timeout
         return failure
+    if first.kind == "value" and (first.used or 0) < 2 * LOUD:
+        louder = [Failure(case, worker.run(Trial(case, assumed))) for case in failure.case.louder()]
+        failure = max([failure, *louder], key=lambda each: each.outcome.used or 0)
+        first = failure.outcome
 
     def same(outcome: Outcome) -> bool:
         return outcome.kind == first.kind and (outcome.used or 0) >= min(LOUD, first.used or 0) * 0.999

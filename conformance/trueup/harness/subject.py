@@ -25,7 +25,6 @@ class Loaded:
     parameters: frozenset[str]  # the optional ones that the kernel names
     precision: Precision
     ours: bool  # a built-in backend, which must also have the advisory properties
-    emulated: bool
 
 
 @dataclass(frozen=True)
@@ -37,7 +36,7 @@ class Trial:
 
 @dataclass(frozen=True)
 class Outcome:
-    verdict: str  # pass, fail, declined, or error if the harness itself broke
+    verdict: str  # pass, fail or declined
     kind: str = ""  # of a failure: value, shape, dtype, device, type, mutation, exception, crash or hang
     message: str = ""
     detail: str = ""  # a traceback, or the process's last output

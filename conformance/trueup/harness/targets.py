@@ -12,7 +12,7 @@ from types import ModuleType
 from typing import Any
 
 from trueup.contract import Operation
-from trueup.errors import CannotRun
+from trueup.errors import CannotRun, Unavailable
 from trueup.harness.subject import Subject
 from trueup_engine.backends import as_function, backend_names, load_backend
 
@@ -45,7 +45,10 @@ def _backend_function(name: str, op: str) -> Callable[..., Any]:
         raise CannotRun(
             f"{name!r} is neither FILE.py:FUNCTION, module:FUNCTION nor a backend ({', '.join(backend_names())})"
         )
-    backend = load_backend(name)
+    try:
+        backend = load_backend(name)
+    except ImportError as error:
+        raise Unavailable(f"the {name} backend is not installed: {error}") from None
     return as_function(backend) if op == "attention" else getattr(backend.ops, op)
 
 

@@ -152,6 +152,10 @@ class AttentionCase(Case):
         pages = -(-keys // self.page_size)
         return self.longest, streams, self.tokens * self.q_heads, pages, keys, keys * self.dk, self.pairs
 
+    def tiles(self) -> int:
+        steps = sum(-(-new * self.group // 64) * (2 + keys // 128) for new, keys in self.requests)
+        return self.copies * self.kv_heads * steps
+
     def needs(self) -> list[str]:
         """The options and kinds of input, in plain words."""
         phrases = [
@@ -189,6 +193,8 @@ class AttentionCase(Case):
     def simpler(self) -> Iterator[Self]:
         if self.dv and (square := self.but(dk=64, dv=None)):
             yield square
+        if self.pool == "huge":
+            yield replace(self, pool="high", page_size=1)
         yield from super().simpler()
 
     def smaller(self) -> Iterator[Self]:
@@ -219,6 +225,10 @@ class AttentionCase(Case):
 
         spans = {name: half(size) for name in ("window", "chunk") if (size := getattr(self, name))}
         return {"requests": tuple((min(half(new), half(keys)), half(keys)) for new, keys in self.requests), **spans}
+
+    def louder(self) -> Iterator[Self]:
+        for scores, values in (("equal", "census"), ("mild", "offset"), ("dominant", "offset"), ("low", "gaussian")):
+            yield replace(self, scores=scores, values=values)
 
     def halved(self) -> Self | None:
         # Heads go first, because lengths and batch sizes are what most edge cases are about.

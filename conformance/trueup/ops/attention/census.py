@@ -36,7 +36,13 @@ def misread_keys(problem: AttentionProblem, precision: Precision, call: Call) ->
     read = readings > readings.max(initial=0) / 20
     if not read.any():
         return None
-    counts = np.rint(readings / np.percentile(readings[read], 25, method="lower"))
+    # One key's reading, unless the kernel also miscounts how many keys share the weight.
+    unit = census.marking(seen[:1]).expected(precision)["out"].value[token, head, 0]
+    if np.abs(readings / unit - np.rint(readings / unit)).max() > 0.05:
+        unit = np.percentile(readings[read], 25, method="lower")
+    counts = np.rint(readings / unit)
+    if counts.min() < 0 or np.abs(readings / unit - counts).max() > 0.2:
+        return None  # the outputs are no sums of marks
     subject = f"the query at position {_positions(census, request)[keys - new + query]:,}"
     subject += f" of request {request}" if len(census.case.batch) > 1 else ""
     more = "" if len(slots) == len(census.v_pool) else ", among the keys probed"
@@ -52,6 +58,29 @@ def misread_keys(problem: AttentionProblem, precision: Precision, call: Call) ->
     return f"{subject} {', and '.join(clauses)}{more}" if clauses else None
 
 
+def misweighted_keys(problem: AttentionProblem, outputs: Outputs, precision: Precision, call: Call) -> str | None:
+    """Names a few keys whose weight is wrong, in a census with scores."""
+    used = problem.used(outputs, precision)["out"]
+    if problem.case.values != "census" or not 1 < used.max() < np.inf:
+        return None
+    token, head, channel = map(int, np.unravel_index(used.argmax(), used.shape))
+    request, _ = problem.query_of(token)
+    own = problem.paging.slots[request]
+    keys = _marking(problem, own, head // problem.case.group, channel)[: problem.case.v_size]
+    probe = problem.marking(own[keys], keep_scores=True)
+    readings, right = call(probe), probe.expected(precision)["out"]
+    wrong = np.flatnonzero(right.used(readings["out"])[token, head, : len(keys)] > 2)
+    if not 0 < len(wrong) <= len(keys) // 4 or not (due := right.value[token, head, wrong[0]]):
+        return None
+    ratio = readings["out"][token, head, wrong[0]] / due
+    return f"every key is read, but key {keys[wrong[0]]} gets {ratio:.2g} times its weight, as if its score were wrong"
+
+
+def _marking(census: AttentionProblem, own: np.ndarray, kv_head: int, channel: int) -> np.ndarray:
+    """The keys of a request that mark this channel."""
+    return np.flatnonzero(census.v_pool[:, kv_head, channel].float().numpy()[own])
+
+
 def _suspects(census: AttentionProblem, own: np.ndarray, seen: np.ndarray, kv_head: int, channel: int) -> np.ndarray:
     """Every slot of a small pool. In a large one, the edges and the keys that mark the wrong channel."""
     most = MOST_PROBES * census.case.v_size
@@ -60,7 +89,7 @@ def _suspects(census: AttentionProblem, own: np.ndarray, seen: np.ndarray, kv_he
     first, last = (int(np.flatnonzero(own == slot)[0]) for slot in seen[[0, -1]])
     edges = [own[max(0, edge - 32) : edge + 33] for edge in (first, last)]
     page_end = (own[-1] // census.case.page_size + 1) * census.case.page_size
-    marking = own[census.v_pool[:, kv_head, channel].float().numpy()[own] != 0]
+    marking = own[_marking(census, own, kv_head, channel)]
     slots = np.concatenate([*edges, np.arange(own[-1], page_end), marking])
     return slots[np.sort(np.unique(slots, return_index=True)[1])][:most]
 

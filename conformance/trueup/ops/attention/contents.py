@@ -66,13 +66,13 @@ def _queries_and_keys(case: AttentionCase, width: int) -> tuple[np.ndarray, np.n
         return q, k
     # Half of the channels give each key a chosen level. Their sizes vary, so that their roundings are independent.
     half = width // 2
-    direction = draws.normal(half)
+    direction = draws.signs(half) * (1 + draws.uniform(half)).astype(np.float32)
     direction /= math.sqrt(math.fsum(np.square(direction)))
     index, length = _key_positions(case)
     level, noise = {
         "high": (np.full(len(index), 300.0), 1.0),
         "low": (np.full(len(index), -300.0), 1.0),
-        "dominant": (np.where(index == 0, np.round(np.log(length)) + 1, 0), 0.5),
+        "dominant": (np.where(index == 0, np.maximum(10, np.round(np.log(length)) + 1), 0), 0.5),
         "staircase": (-math.log(2) * np.minimum(index, STAIRS), 0.0),
         "ramp": (30 * index / length, 1.0),
     }[case.scores]

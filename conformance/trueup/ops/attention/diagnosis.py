@@ -5,19 +5,28 @@ from dataclasses import replace
 import numpy as np
 
 from trueup.contract import Outputs
-from trueup.ops.attention.census import Call, flushed_weights, misread_keys
+from trueup.ops.attention.case import AttentionCase
+from trueup.ops.attention.census import Call, flushed_weights, misread_keys, misweighted_keys
 from trueup.ops.attention.problem import AttentionProblem
 from trueup.ops.attention.variants import variants
 from trueup.precision import DECLARABLE, Precision
 
-AFFORDABLE_PAIRS = 1 << 21  # each variant costs one run of the reference
+AFFORDABLE_PAIRS = 1 << 19  # each variant costs one run of the reference
+# What to conclude if the case passes with this field at its default.
+_CAUSES = (
+    ("junk", "NaN in slots that no query sees reaches the result"),
+    ("pool", "the kernel reads the wrong memory at high addresses, as if an index or offset were too narrow"),
+    ("q_layout", "the kernel assumes a stride of q"),
+)
 
 
 def diagnose(problem: AttentionProblem, outputs: Outputs, precision: Precision, call: Call) -> str | None:
     if problem.case.after != "nothing":
         return "the kernel keeps state between calls: the same call is right when it comes first"
-    if problem.case.junk == "nan":
-        return "NaN in slots that no query sees reaches the result"
+    for name, cause in _CAUSES:
+        plain = replace(problem.case, **{name: getattr(AttentionCase, name)})
+        if plain != problem.case and _passes(AttentionProblem(plain), precision, call):
+            return cause
     mistakes = _matching_mistakes(problem, outputs, precision, call)
     keys = misread_keys(problem, precision, call)
     if mistakes or keys:
@@ -28,11 +37,17 @@ def diagnose(problem: AttentionProblem, outputs: Outputs, precision: Precision, 
         flushed := flushed_weights(problem, call)
     ):
         return flushed
-    return _symptom(problem, outputs, precision) if beyond_rounding else None
+    if not beyond_rounding:
+        return None
+    return misweighted_keys(problem, outputs, precision, call) or _symptom(problem, outputs, precision)
+
+
+def _passes(problem: AttentionProblem, precision: Precision, call: Call) -> bool:
+    return all(used.max() <= 1 for used in problem.used(call(problem), precision).values())
 
 
 def _matches(problem: AttentionProblem, outputs: Outputs, precision: Precision, among: list[str] | None) -> list[str]:
-    if problem.case.work()[-2] // 16 + problem.case.pairs > AFFORDABLE_PAIRS // 4:
+    if problem.k_pool.numel() // 16 + problem.case.pairs > AFFORDABLE_PAIRS:
         return []
     return [
         mistake
@@ -68,10 +83,6 @@ def _symptom(problem: AttentionProblem, outputs: Outputs, precision: Precision) 
     if not np.isfinite(actual).all():
         cause = ", as if exp or a sum overflowed or underflowed" if case.scores in ("high", "low", "huge") else ""
         return f"the output holds NaN or infinity{cause}"
-    if case.pool != "small":
-        return "the kernel reads the wrong memory at high addresses, as if an index were too narrow"
-    if case.q_layout != "contiguous":
-        return "the kernel ignores a stride of q"
     places = []
     for axis, noun in enumerate(("row", "head", "channel")):
         hit = np.flatnonzero(wrong.any(axis=tuple({0, 1, 2} - {axis})))

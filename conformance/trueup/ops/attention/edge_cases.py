@@ -88,9 +88,9 @@ def _lengths() -> Iterator[Sketch]:
 
 
 def _numerics() -> Iterator[Sketch]:
-    yield _batch((3, 70), (1, 300), scores="low")
+    yield _batch((3, 70), (1, 300), scores="low", dk=128)
     yield _batch((3, 70), (1, 300), scores="huge")
-    yield _batch((2, 40), (1, 90), scores="staircase", values="census")
+    yield _batch((2, 40), (1, 90), scores="staircase", values="census", dk=128)
     yield MIXED | {"scores": "outliers", "values": "wide"}
     for scores in ("high", "peaked", "ramp", "dominant"):
         yield _batch((9, 330), (1, 700), scores=scores)
@@ -101,6 +101,7 @@ def _numerics() -> Iterator[Sketch]:
     yield _decode(3000, kv_heads=1, values="offset")
     yield _batch((130, 1500), kv_heads=1, values="offset")
     yield DECODE | {"values": "wide"}
+    yield _batch((9, 40), scores="high", values="census", dk=256)  # the loudest for scores in 16 bits
 
 
 def _long() -> Iterator[Sketch]:

@@ -106,6 +106,8 @@ def _input_mistakes(problem: AttentionProblem) -> Iterator[tuple[str, Change]]:
     yield "ignores the cached prefix", keys(lambda new: slice(-new, None))
     if case.kv_heads > 1 and case.group > 1:
         yield "gives query head h the KV head h % kv_heads", interleaved_heads
+    if case.v_size < case.dk and not case.latent:
+        yield "takes the values from k_cache", lambda s: s._replace(v=s.k[..., : case.v_size])
     for width in dict.fromkeys((1 << (case.dk.bit_length() - 1), case.v_size, 128, 256)):
         if width < case.dk:
             yield f"uses only the first {width} of the {case.dk} channels of q and k", leading_channels(width)

@@ -1,0 +1,86 @@
+"""A process of its own for code under test, so that a crash, a hang or a poisoned device costs one case."""
+
+import multiprocessing
+import os
+import signal
+import tempfile
+import time
+from contextlib import suppress
+from multiprocessing.connection import wait
+from pathlib import Path
+from typing import Any
+
+from trueup.errors import CannotRun
+
+LOG_TAIL = 3000
+
+
+class Died(Exception):
+    """The process crashed or hung, and is gone."""
+
+    def __init__(self, kind: str, message: str, detail: str) -> None:
+        super().__init__(message)
+        self.kind, self.detail = kind, detail
+
+
+def _serve(*arguments: Any) -> None:
+    from trueup.harness.child import serve
+
+    serve(*arguments)
+
+
+class Isolated:
+    """Functions are named as `module:function`, so that the calling process never imports torch."""
+
+    def __init__(self) -> None:
+        context = multiprocessing.get_context("forkserver")
+        context.set_forkserver_preload(["trueup.harness.child"])
+        self._log = tempfile.NamedTemporaryFile(prefix="trueup-")  # noqa: SIM115
+        self._connection, theirs = context.Pipe()
+        self._process = context.Process(target=_serve, args=(theirs, self._log.name, dict(os.environ)))
+        self._process.start()
+        theirs.close()
+
+    def call(self, function: str, *arguments: Any, timeout: float, keep: bool = False) -> Any:
+        """With `keep`, the result stays in the process, and `.name` as a function then calls its method."""
+        self._log.truncate(0)
+        with suppress(OSError):  # a process that died since its last answer is reported below
+            self._connection.send((function, arguments, keep))
+        answer = self._receive(timeout)
+        if isinstance(answer, CannotRun):
+            raise answer
+        return answer
+
+    def _receive(self, seconds: float) -> Any:
+        process = self._process
+        if wait([self._connection, process.sentinel], seconds):
+            with suppress(EOFError, OSError):
+                if self._connection.poll():
+                    return self._connection.recv()
+            process.join(5)
+            code = process.exitcode or 0
+            ending = f"crashes with {signal.Signals(-code).name}" if code < 0 else f"exits with status {code}"
+            death = Died("crash", ending, self._log_tail())
+        else:
+            assert process.pid
+            os.kill(process.pid, signal.SIGUSR1)
+            time.sleep(0.2)  # for its traceback to be written
+            death = Died("hang", f"hangs: no result after {seconds:g} s", self._log_tail())
+        self.close()
+        raise death
+
+    def _log_tail(self) -> str:
+        """What the process last printed. A dump of its stack is cut where the harness's own frames begin."""
+        text = Path(self._log.name).read_text(errors="replace")
+        return text.partition(f'  File "{Path(__file__).parent}')[0][-LOG_TAIL:].strip()
+
+    def close(self) -> None:
+        """Ends the process and its children."""
+        if not self._connection.closed:
+            assert self._process.pid
+            with suppress(ProcessLookupError):
+                os.killpg(self._process.pid, signal.SIGKILL)
+            self._process.kill()
+            self._process.join()
+            self._connection.close()
+            self._log.close()

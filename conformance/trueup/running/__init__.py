@@ -1,0 +1,1 @@
+"""Runs the suites over the hardware matrix, under pytest."""

@@ -1,0 +1,63 @@
+"""The kernel suites as jobs. Their cases are the same on every machine of a kind, so that runs can be compared."""
+
+import zlib
+from collections.abc import Iterable, Iterator
+from functools import cache
+from itertools import islice
+
+from trueup.contract import Case, Scope
+from trueup.dtypes import expand
+from trueup.harness.session import SLOWEST, Session
+from trueup.harness.subject import Subject
+from trueup.ops import load_operation
+from trueup.results import SINGLE_RANK, Result
+from trueup.running.jobs import Job, Settings
+from trueup.running.lab import Lab
+from trueup.running.matrix import Cell
+
+SEARCH = "search"
+MAIN_DTYPE = "bf16"
+# By (profile, emulated): the edge cases per group in the main dtype and in the others, and the random cases.
+# An emulator takes milliseconds for each tile.
+EFFORT = {
+    ("quick", False): (None, 4, 40),
+    ("quick", True): (3, 1, 4),
+    ("full", False): (None, None, 1000),
+    ("full", True): (None, 4, 60),
+}
+
+
+def kernel_jobs(op: str, cells: Iterable[Cell], settings: Settings) -> Iterator[Job]:
+    for cell in cells:
+        if cell.layout == SINGLE_RANK:
+            yield from (Job(cell, op, group) for group in _groups(op, cell.dtype, settings.thorough))
+
+
+@cache
+def _groups(op: str, dtype: str, thorough: bool) -> tuple[str, ...]:
+    operation = load_operation(op)
+    if dtype == "fp8" and not operation.fp8_parameters:
+        return ()
+    scope = Scope(frozenset(operation.optional), expand([dtype])[:1], thorough)
+    groups = dict.fromkeys(group for group, _ in operation.edge_cases(scope))
+    return (*groups, SEARCH) if groups else ()
+
+
+def run_kernel_job(lab: Lab, job: Job, subject: Subject, result: Result) -> None:
+    settings, emulated = lab.settings, subject.device.partition(":")[0] != job.cell.hardware
+    dtypes = expand([job.cell.dtype])
+    session = Session(lab.worker(subject), result, dtypes, settings.failures, thorough=settings.thorough)
+    in_main, in_others, random = EFFORT[settings.profile, emulated]
+    cases: list[Case] = []
+    if job.group != SEARCH:
+        for dtype in session.scope.dtypes:
+            cases += session.edge_cases(dtype).get(job.group, [])[: in_main if dtype == MAIN_DTYPE else in_others]
+    elif session.scope.dtypes:
+        cases += islice(session.random_cases(settings.seed << 32 | zlib.crc32(job.cell.dtype.encode())), random)
+    for case in cases:
+        if not subject.is_backend:
+            session.attempt_within(case, SLOWEST)
+            continue
+        while emulated and case.tiles() > (4000 if settings.thorough else 200) and (half := case.halved()):
+            case = half
+        session.attempt(case)
