@@ -1,0 +1,130 @@
+"""Error and time that grew since a baseline. Only cases with the same id are compared: they have the same inputs."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from math import sqrt
+from statistics import median, quantiles
+from typing import NamedTuple
+
+from trueup.reports.matrix import column, grouped
+from trueup.reports.words import cell_name, counted, share, some
+from trueup.result_files import Run
+from trueup.results import Result
+
+MOVED_BY, MOVED_AT_LEAST = 1.05, 0.002  # a ratio, and a share of the budget
+SIGMAS = 3.5  # of the sign test: one comparison in 4,000 would reach this if cases moved at random
+JUMPED_BY, JUMPED_AT_LEAST = 2.0, 0.2  # enough for one case alone
+
+SLOWER_BY, FEWEST_TIMINGS, SHORTEST_SECONDS = 2.0, 12, 0.002
+COMPILING_SECONDS, COMPILING_BY = 0.1, 20.0
+
+
+class Change(NamedTuple):
+    subject: str  # a cell or an item
+    text: str
+
+
+class Pair(NamedTuple):
+    case: str
+    group: str
+    before: float
+    now: float
+
+
+Series = tuple[tuple[str, str, str, str], str, str]  # a cell, a suite, and where it ran
+
+
+def grown_errors(baseline: Sequence[Run], runs: Sequence[Run]) -> Iterator[Change]:
+    before, now = _by_series(baseline), _by_series(runs)
+    for series in filter(before.__contains__, now):
+        pairs = _pairs(before[series], now[series], "used")
+        groups = [group for group, same in grouped(pairs, lambda pair: pair.group).items() if _grew(same)]
+        if not groups and not _grew(pairs):
+            continue
+        up = [pair for pair in pairs if _exceeds(pair.now, pair.before)]
+        worst = max(up, key=lambda pair: pair.now - pair.before)
+        typical = f"{share(median(pair.before for pair in up))} to {share(median(pair.now for pair in up))}"
+        where = f", clearest in {some(groups)}" if any(groups) else ""
+        yield Change(
+            _name(series),
+            f"{len(up):,} of {counted(len(pairs), 'case')} rose, typically from {typical} of the budget{where}."
+            f" Most: {share(worst.before)} to {share(worst.now)} in {worst.case}",
+        )
+
+
+def slowdowns(baseline: Sequence[Run], runs: Sequence[Run]) -> Iterator[Change]:
+    earlier = grouped(baseline, _machine)
+    for machine, later in grouped(runs, _machine).items():
+        if machine is None or machine not in earlier:
+            continue
+        before, now = _by_series(earlier[machine]), _by_series(later)
+        for series in filter(before.__contains__, now):
+            if series[2] == "device" and (text := _slowdown(before[series], now[series])):
+                yield Change(_name(series), text)
+
+
+def _by_series(runs: Iterable[Run]) -> dict[Series, list[Result]]:
+    return grouped(
+        (result for run in runs for result in run.results),
+        lambda result: ((result.hardware, result.target, column(result), result.layout), result.suite, result.ran),
+    )
+
+
+def _name(series: Series) -> str:
+    cell, suite, ran = series
+    return f"{cell_name(cell)}-{suite}" + (" (emulated)" if ran == "emulated" else "")
+
+
+def _pairs(before: Iterable[Result], now: Iterable[Result], measure: str) -> list[Pair]:
+    """Of repeated runs, the worst error and the best time count."""
+    pick = max if measure == "used" else min
+
+    def passed(results: Iterable[Result]) -> dict[tuple[str, str], float]:
+        values = defaultdict(list)
+        for result in results:
+            for record in result.records:
+                if record.verdict == "pass" and (value := getattr(record, measure)) is not None:
+                    values[record.case, result.group].append(value)
+        return {key: pick(each) for key, each in values.items()}
+
+    earlier = passed(before)
+    return [Pair(*key, earlier[key], value) for key, value in passed(now).items() if key in earlier]
+
+
+def _exceeds(larger: float, smaller: float, ratio: float = MOVED_BY, step: float = MOVED_AT_LEAST) -> bool:
+    return larger > smaller * ratio and larger - smaller >= step
+
+
+def _grew(pairs: Sequence[Pair]) -> bool:
+    """A sign test: a new order of summation moves as many cases down as up, while a new rounding moves them up."""
+    up = sum(_exceeds(pair.now, pair.before) for pair in pairs)
+    down = sum(_exceeds(pair.before, pair.now) for pair in pairs)
+    jumped = any(_exceeds(pair.now, pair.before, JUMPED_BY, JUMPED_AT_LEAST) for pair in pairs)
+    return jumped or up - down > SIGMAS * sqrt(up + down)
+
+
+def _machine(run: Run) -> tuple[object, ...] | None:
+    environment = run.environment
+    devices = sorted(device["name"] for device in environment.get("devices", ()))
+    return (environment["cpu"], environment.get("cores"), *devices) if environment.get("cpu") else None
+
+
+def _slowdown(before: Sequence[Result], now: Sequence[Result]) -> str | None:
+    pairs = [pair for pair in _pairs(before, now, "seconds") if pair.before and pair.now >= SHORTEST_SECONDS]
+    if now[0].hardware != "cpu":
+        pairs = [pair for pair in pairs if not _exceeds(pair.now, pair.before, COMPILING_BY, COMPILING_SECONDS)]
+    if len(pairs) < FEWEST_TIMINGS:
+        return None
+    ratios = [pair.now / pair.before for pair in pairs]
+    # The time outside the kernel is the same work in both runs, so it tells how much busier the machine was.
+    busier = max(1.0, _overhead(now) / _overhead(before)) if _overhead(before) > 0 else 1.0
+    if quantiles(ratios, n=4)[0] < SLOWER_BY * busier:
+        return None
+    return f"{counted(len(pairs), 'case')} took a median of {median(ratios):.1f} times as long, on a like machine"
+
+
+def _overhead(results: Sequence[Result]) -> float:
+    """Seconds per case."""
+    timed = [result for result in results if result.records]
+    outside = [(each.seconds - sum(record.seconds for record in each.records)) / len(each.records) for each in timed]
+    return median(outside) if outside else 0.0

@@ -1,0 +1,102 @@
+"""The verdict on some runs, and its grounds. Every format renders this one object."""
+
+from collections.abc import Sequence
+
+from trueup.reports.comparison import Section, compare
+from trueup.reports.matrix import Matrix, grouped
+from trueup.reports.words import counted, some
+from trueup.result_files import Run
+from trueup.result_schema import parse_shard
+from trueup.results import Result, run_status
+
+VERDICTS = ("Conforms", "Does not conform", "No verdict")  # by exit status
+
+
+class Report:
+    def __init__(self, runs: Sequence[Run], baseline: Sequence[Run] | None = None, *, all_shards: bool = True) -> None:
+        self.runs, self.baseline = runs, baseline
+        results = [result for run in runs for result in run.results]
+        self.matrix = Matrix(results)
+        self.changes: list[Section] = compare(baseline, runs) if baseline is not None else []
+        self.gaps = _interruptions(runs) + (_missing_shards(runs) if all_shards else [])  # why results may be missing
+        if not any(result.cases for result in results):
+            self.gaps.append("nothing was checked")
+        self.notes = _notes(runs, baseline or ())
+        own = run_status(results)
+        regressed = any(section.gates and section.changes for section in self.changes)
+        self.status = 1 if own == 1 or regressed else 2 if self.gaps else own
+        self.verdict = VERDICTS[self.status]
+        if self.status == 1 and own != 1:
+            self.verdict = "Regressed"
+        elif self.status == 0 and not self.matrix.ran("device").cases:
+            self.verdict = "Conforms in emulation only"
+
+    @property
+    def grounds(self) -> str:
+        """One sentence."""
+        failed, errors = len(self.matrix.by_state["fail"]), len(self.matrix.by_state["error"])
+        unmet, known = len(self.matrix.unmet), len(self.matrix.by_state["known"])
+        changes = [counted(len(section.changes), section.noun) for section in self.changes if section.changes]
+        device, emulated = self.matrix.ran("device"), self.matrix.ran("emulated")
+        checked = [f"{counted(device.cases, 'case')} on {', '.join(device.hardware)}"] if device.cases else []
+        checked += [f"{counted(emulated.cases, 'case')} emulated"] if emulated.cases else []
+        parts = (
+            failed and f"{counted(failed, 'item')} failed",
+            errors and f"{counted(errors, 'item')} could not run",
+            unmet and f"{counted(unmet, 'required cell')} did not run on the device",
+            *self.gaps[:3],
+            not self.status and " and ".join(checked),
+            known and counted(known, "known failure"),
+            self.baseline is not None and f"against the baseline, {', '.join(changes) or 'no change'}",
+        )
+        return "; ".join(part for part in parts if isinstance(part, str)) + "."
+
+    @property
+    def failures(self) -> list[Result]:
+        """Those that decide the verdict come first."""
+        return [result for name in ("fail", "error", "known") for result in self.matrix.by_state[name]]
+
+
+def run_name(run: Run) -> str:
+    environment = run.environment
+    devices = some(sorted({device["name"] for device in environment.get("devices", ())}))
+    name = devices or environment.get("cpu") or "an unrecorded machine"
+    return name + (f", shard {shard}" if (shard := environment.get("shard")) else "")
+
+
+def _interruptions(runs: Sequence[Run]) -> list[str]:
+    return [
+        f"the run on {run_name(run)} stopped early, after {counted(len(run.results), 'item')}"
+        for run in runs
+        if not run.complete
+    ]
+
+
+def _missing_shards(runs: Sequence[Run]) -> list[str]:
+    """Shards belong together if they divide the same profile alike, on machines with the same kinds of device."""
+
+    def family(run: Run) -> tuple[int, str, str]:
+        kinds = sorted({device["hardware"] for device in run.environment.get("devices", ())})
+        return parse_shard(run.environment["shard"])[1], run.environment.get("profile", ""), "+".join(kinds) or "cpu"
+
+    gaps = []
+    for (count, _, kinds), shards in grouped((run for run in runs if run.environment.get("shard")), family).items():
+        present = {parse_shard(run.environment["shard"])[0] for run in shards}
+        if absent := [f"{index}/{count}" for index in range(1, count + 1) if index not in present]:
+            gaps.append(f"the {kinds} run lacks shard {some(absent)}")
+    return gaps
+
+
+def _notes(runs: Sequence[Run], baseline: Sequence[Run]) -> list[str]:
+    def values(of: Sequence[Run], key: str) -> list[str]:
+        return sorted({run.environment[key] for run in of if run.environment.get(key)})
+
+    notes = [f"the baseline is not whole: {gap}" for gap in _interruptions(baseline) + _missing_shards(baseline)]
+    if len(commits := values(runs, "commit")) > 1:
+        notes.append(f"these runs tested different commits: {some([commit[:10] for commit in commits])}")
+    before, now = values(baseline, "profile"), values(runs, "profile")
+    if before and now and before != now:
+        notes.append(f"the baseline ran profile {some(before)}, and these runs {some(now)}")
+    if baseline and not any(result.cases for run in baseline for result in run.results):
+        notes.append("the baseline checked nothing, so nothing could be compared")
+    return notes
