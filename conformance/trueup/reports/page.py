@@ -1,10 +1,32 @@
-"""One self-contained HTML page."""
+"""One self-contained HTML page, with no script."""
 
-from html import escape
+from typing import Any
 
-from trueup.reports import markdown
-from trueup.reports.report import Report
+from jinja2 import Environment, PackageLoader, StrictUndefined
+from markupsafe import Markup
+
+from trueup.reports import charts, words
+from trueup.reports.matrix import explanation, state
+from trueup.reports.report import Report, run_name
+
+# results.json and junit.xml hold everything. The page stops at these, to open at once however much failed.
+LIMITS = (("open", 6), ("failures", 200), ("entries", 200), ("rows", 300), ("items", 3000), ("charts", 24))
 
 
 def render(report: Report) -> str:
-    return f"<!doctype html><meta charset=utf-8><title>trueup</title><pre>{escape(markdown.render(report))}</pre>"
+    templates = Environment(
+        loader=PackageLoader(__package__),
+        autoescape=True,
+        undefined=StrictUndefined,
+        finalize=_printable,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    templates.filters |= {"share": words.share, "counted": words.counted, "cell_name": words.cell_name}
+    templates.filters |= {"state": state, "explanation": explanation, "run_name": run_name, "thousands": "{:,}".format}
+    templates.globals |= {"charts": charts, "most": dict(LIMITS)}
+    return templates.get_template("page.html").render(report=report, matrix=report.matrix)
+
+
+def _printable(value: Any) -> Any:
+    return words.printable(value) if isinstance(value, str) and not isinstance(value, Markup) else value
