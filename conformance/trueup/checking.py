@@ -77,6 +77,8 @@ def _search(session: Session, seed: int, budget: float, patience: float) -> None
         else:
             session.attempt(case)
             reached += 1
+            if reached == 1:
+                start = time.monotonic() - session.explaining_seconds  # a first call may import and compile
     shortened = 0
     while slow and not session.stopped and (left := (budget if failed() else patience) - spent()) > 0:
         case = min(slow, key=session.pace.at_most)

@@ -1,9 +1,12 @@
 """Says in plain words why an attention kernel's output is wrong."""
 
+import math
+from collections.abc import Mapping
 from dataclasses import replace
 
 import numpy as np
 
+from trueup.budgets.core import Expected
 from trueup.contract import Outputs
 from trueup.ops.attention.case import AttentionCase
 from trueup.ops.attention.census import Call, flushed_weights, misread_keys, misweighted_keys
@@ -49,12 +52,19 @@ def _passes(problem: AttentionProblem, precision: Precision, call: Call) -> bool
 def _matches(problem: AttentionProblem, outputs: Outputs, precision: Precision, among: list[str] | None) -> list[str]:
     if problem.k_pool.numel() // 16 + problem.case.pairs > AFFORDABLE_PAIRS:
         return []
-    return [
-        mistake
-        for mistake, answer in variants(problem, precision)
-        if (among is None or mistake in among)
-        and all(expected.used(outputs[name]).max() <= 1 for name, expected in answer().items())
-    ]
+
+    def distance(answer: Mapping[str, Expected]) -> float:
+        return math.hypot(*(np.linalg.norm(outputs[name] - expected.value) for name, expected in answer.items()))
+
+    def explains(answer: Mapping[str, Expected]) -> bool:
+        # A variant with huge scores has a budget that anything fits, so it must also come much closer.
+        fits = all(expected.used(outputs[name]).max() <= 1 for name, expected in answer.items())
+        return fits and distance(answer) < distance(problem.expected(precision)) / 3
+
+    candidates = (
+        (mistake, answer) for mistake, answer in variants(problem, precision) if mistake in (among or [mistake])
+    )
+    return [mistake for mistake, answer in candidates if explains(answer())]
 
 
 def _matching_mistakes(problem: AttentionProblem, outputs: Outputs, precision: Precision, call: Call) -> list[str]:
@@ -93,7 +103,7 @@ def _symptom(problem: AttentionProblem, outputs: Outputs, precision: Precision) 
     where = f" in {', '.join(places)}" if places else ""
     if not actual[wrong].any():
         return f"the output is 0{where}"
-    if case.values == "offset":
+    if case.values == "offset" and case.longest > 256:
         bias = actual.sum() / right.sum() - 1
         return f"sums of values of one sign are off by {bias:+.2%} on average{where}, as with a narrow accumulator"
     return f"the output is wrong only{where}" if places else None
