@@ -2,7 +2,7 @@
 
 from trueup_engine.cache.integrity import CacheCorrupt
 from trueup_engine.engine import Engine
-from trueup_engine.errors import BadCheckpoint, BadOption, BadRequest, EngineError
+from trueup_engine.errors import BadCheckpoint, BadOption, BadRequest, EngineError, Unsupported
 from trueup_engine.params import SamplingParams
 from trueup_engine.request import Completion, Update
 from trueup_engine.trace import OpRecord, StepTrace, Trace
@@ -19,5 +19,6 @@ __all__ = [
     "SamplingParams",
     "StepTrace",
     "Trace",
+    "Unsupported",
     "Update",
 ]

@@ -9,6 +9,10 @@ class BadOption(EngineError):
     """An argument of `Engine` that is invalid or cannot work here."""
 
 
+class Unsupported(BadOption):
+    """A backend declines one of the model's layers."""
+
+
 class BadCheckpoint(EngineError):
     """A model that is missing, damaged or not implemented."""
 

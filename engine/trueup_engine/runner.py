@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from trueup_engine.backends.base import AttentionSpec, Backend, Buffers
-from trueup_engine.errors import BadOption
+from trueup_engine.errors import Unsupported
 from trueup_engine.layers import LayerInputs, Pass
 from trueup_engine.model import Model
 from trueup_engine.pools import allocate
@@ -46,7 +46,7 @@ class Runner:
             if (spec, state.retention) not in self.kinds:
                 for backend in backends:
                     if reasons := backend.unsupported(spec):
-                        raise BadOption(f"backend {backend.name} cannot run layer {layer}: {'; '.join(reasons)}")
+                        raise Unsupported(f"backend {backend.name} cannot run layer {layer}: {'; '.join(reasons)}")
             self.kinds.setdefault((spec, state.retention), []).append(layer)
             self.caches[layer] = allocate(state, capacities[state.retention], page_size, kv_dtype, self.device)
             uncalibrated = torch.ones(spec.kv_heads, dtype=torch.float32, device=self.device)

@@ -3,6 +3,7 @@
 import time
 import traceback
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -35,6 +36,24 @@ class Breach(Exception):
         self.kind, self.detail = kind, detail
 
 
+@contextmanager
+def contract_errors() -> Iterator[None]:
+    """Whatever the code under test raises becomes `Declined` or `Breach`."""
+    try:
+        yield
+    except BaseException as error:
+        for cause in _causes(error):
+            if isinstance(cause, NotImplementedError):
+                raise Declined(_first_line(cause) or "not implemented") from None
+            if isinstance(cause, MemoryError | torch.OutOfMemoryError):
+                raise Declined("out of memory") from None
+        frames = error.__traceback__
+        for _ in range(2):  # this function's, and that of its caller
+            frames = frames.tb_next if frames else None
+        detail = "".join(traceback.format_exception(type(error), error, frames))
+        raise Breach("exception", f"raises {type(error).__name__}: {_first_line(error)}", detail) from None
+
+
 class Kernel:
     def __init__(self, subject: Subject) -> None:
         self.operation = load_operation(subject.op)
@@ -57,19 +76,9 @@ class Kernel:
         passed = {name: arguments[name] for name in (*self.operation.required, *self.named)}
         self._synchronize()
         start = time.perf_counter()
-        try:
-            with torch.no_grad():
-                result = self.function(**passed)
+        with contract_errors(), torch.no_grad():
+            result = self.function(**passed)
             self._synchronize()
-        except BaseException as error:
-            for cause in _causes(error):
-                if isinstance(cause, NotImplementedError):
-                    raise Declined(_first_line(cause) or "not implemented") from None
-                if isinstance(cause, MemoryError | torch.OutOfMemoryError):
-                    raise Declined("out of memory") from None
-            own_frames = error.__traceback__.tb_next if error.__traceback__ else None
-            detail = "".join(traceback.format_exception(type(error), error, own_frames))
-            raise Breach("exception", f"raises {type(error).__name__}: {_first_line(error)}", detail) from None
         self.seconds = time.perf_counter() - start
         return result
 
