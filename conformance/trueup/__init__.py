@@ -8,7 +8,13 @@ from types import MappingProxyType
 from typing import Any
 
 _HOMES = MappingProxyType(
-    {"check": "checking", "arguments": "replaying", "reproduce": "replaying", "kernel_tests": "testing"}
+    {
+        "check": "checking",
+        "arguments": "replaying",
+        "reproduce": "replaying",
+        "kernel_tests": "testing",
+        "verify": "verifying.supervising",
+    }
 )
 __all__ = list(_HOMES)
 

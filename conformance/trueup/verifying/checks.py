@@ -1,0 +1,160 @@
+"""The three checks in order. All of this runs in the process that holds the engine."""
+
+import tempfile
+from collections.abc import Callable, Generator, Iterator
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from trueup.budgets.model import Formats
+from trueup.errors import CannotRun
+from trueup.hardware import prepare_process
+from trueup.harness.kernel import Breach, Declined
+from trueup.results import Finding, Record, Result
+from trueup.tiny import write_tiny
+from trueup.verifying.driving import Driver
+from trueup.verifying.end_to_end import compare
+from trueup.verifying.operations import Inspection
+from trueup.verifying.plan import TINY, Plan, Stage
+from trueup.verifying.recording import Misscheduled, Recording
+from trueup.verifying.rounded import rounded_model
+from trueup.verifying.workload import Transcript
+from trueup_engine import Engine, EngineError, Trace
+from trueup_engine.kernels import interpreter
+from trueup_engine.options import choose_device
+from trueup_reference import ModelError
+
+Stages = Generator[Stage, None, None]
+
+
+def verify_here(plan: Plan, make_engine: Callable[..., Engine] = Engine) -> Result:
+    """In this process, so nothing guards against a crash or a hang. `make_engine` is called like `Engine`."""
+    with tempfile.TemporaryDirectory(prefix="trueup-") as scratch:
+        *_, (_, result) = progress(plan, Path(scratch), make_engine)
+    return result
+
+
+def prepared_progress(plan: Plan, scratch: Path) -> Iterator[tuple[Stage | None, Result]]:
+    """`progress`, in a process that is this plan's alone."""
+    yield from progress(replace(plan, device=prepare_process(plan.device or choose_device(None).type)), scratch)
+
+
+def progress(
+    plan: Plan, scratch: Path, make_engine: Callable[..., Engine] = Engine
+) -> Iterator[tuple[Stage | None, Result]]:
+    """Yields each stage before it starts, with the result so far, and at the end None with the verdict."""
+    result = plan.blank_result()
+    stage = Stage("loading")
+    try:
+        plan = replace(plan, device=str(choose_device(plan.device)))
+        driver = Driver.of(plan, _checkpoint(plan, scratch), make_engine)
+        for stage in _Checks(driver, scratch, result).run():
+            yield stage, result
+    except Declined as error:
+        result.records, result.reason = [], str(error)
+    except Breach as breach:
+        result.findings.append(Finding(f"In {stage.activity}, the engine {breach}.", breach.kind, detail=breach.detail))
+    except (EngineError, ModelError) as error:
+        raise CannotRun(str(error)) from None
+    if interpreter.has_run():
+        result.ran = "emulated"
+    result.conclude()
+    yield None, result
+
+
+def _checkpoint(plan: Plan, scratch: Path) -> str | Path:
+    if plan.model.startswith(TINY):
+        return write_tiny(plan.model.removeprefix(TINY).lower(), scratch / "model", plan.seed)
+    folder = Path(plan.directory, Path(plan.model).expanduser())
+    return folder if plan.model and folder.exists() else plan.model
+
+
+class _Checks:
+    def __init__(self, driver: Driver, scratch: Path, result: Result) -> None:
+        self.driver, self.scratch, self.result = driver, scratch, result
+
+    def run(self) -> Stages:
+        """No engine is open while the reference runs."""
+        driver, result = self.driver, self.result
+        yield Stage("loading the model")
+        with driver.open(driver.plan.dtype, driver.plan.kv_dtype) as engine:
+            self.folder, formats = engine.folder, driver.formats(engine)
+            self._describe(engine, formats)
+            engine.trace = Trace.to_folder(self.scratch / "trace")
+            traced = yield from driver.send(engine, "the traced run")
+            # A trace cannot look inside a CUDA graph. The run above has captured them all, and this one replays them.
+            engine.trace = None
+            plain = yield from driver.send(engine, "the untraced run")
+        del engine
+
+        yield Stage("(b) judging each operation")
+        self._inspect(traced, formats)
+        del traced
+        if formats.dtype == formats.kv_dtype == "fp32":
+            yield from self._compare("(a, c)", plain, formats)
+        else:
+            yield from self._compare("(c)", plain, formats)
+            del plain
+            yield from self._in_float32()
+        if result.findings and not result.findings[0].case.startswith("(b)"):
+            result.notes.append(
+                "every operation passed (b), so look at what that cannot see: a replayed graph, the way from the head"
+                f" to the request, or an error too small to show in one operation in {formats.dtype}"
+            )
+
+    def _describe(self, engine: Engine, formats: Formats) -> None:
+        result = self.result
+        result.hardware, result.ran, result.precision = engine.device.type, "device", tuple(sorted(formats.precision))
+        result.dtype = formats.dtype if formats.kv_dtype == formats.dtype else f"{formats.dtype}+{formats.kv_dtype}"
+        longest = max(len(request.prompt) for request in self.driver.workload(engine).requests)
+        graphs = "static graph buffers" if engine.device.type == "cpu" else "CUDA graphs"
+        backend = self.driver.plan.backend or engine.runner.decode_backend.name
+        result.notes.append(
+            f"backend {backend}, {graphs if engine.replay else 'no graphs'}, prompts of up to {longest:,} tokens"
+        )
+        windows = [group.retention.window or 0 for group in engine.cache.groups]
+        if max(windows) >= longest:
+            result.notes.append(
+                f"no prompt fills the sliding window of {max(windows):,} keys; --tokens makes one longer"
+            )
+
+    def _inspect(self, transcripts: dict[int, Transcript], formats: Formats) -> None:
+        try:
+            recording = Recording(self.scratch / "trace", transcripts)
+        except Misscheduled as error:
+            self.result.findings.append(Finding(f"scheduling: {error}.", case="(b) scheduling"))
+            return
+        with np.errstate(all="ignore"):  # the engine's values may be anything
+            inspection = Inspection(rounded_model(self.folder, formats.dtype), recording, transcripts, formats)
+            self._add(inspection.records(), inspection.findings(), inspection.sensitivity())
+        self.result.by_layer = inspection.by_layer()
+
+    def _compare(self, check: str, transcripts: dict[int, Transcript], formats: Formats) -> Stages:
+        yield Stage(f"{check} running the reference, exactly and with the rounding of {formats}")
+        model = rounded_model(self.folder, formats.dtype)
+        with np.errstate(all="ignore"):
+            comparison = compare(check, model, list(transcripts.values()), formats, self.driver.plan.seed)
+            self._add(comparison.records(), comparison.findings(), comparison.sensitivity())
+
+    def _in_float32(self) -> Stages:
+        """Check (a). Many kernels exist only in 16 bits, and refuse float32 with whatever exception they like."""
+        try:
+            transcripts, formats = yield from self._send_in_float32(self.driver)
+        except (Declined, Breach) as refusal:
+            if self.driver.backend == "torch":
+                raise
+            self.result.notes.append(f"(a) ran on the torch backend, because this one cannot run fp32: {refusal}")
+            portable = replace(self.driver, backend="torch", precision=frozenset())
+            transcripts, formats = yield from self._send_in_float32(portable)
+        yield from self._compare("(a)", transcripts, formats)
+
+    def _send_in_float32(self, driver: Driver) -> Generator[Stage, None, tuple[dict[int, Transcript], Formats]]:
+        yield Stage("loading the model in fp32")
+        with driver.open("fp32", "fp32") as engine:
+            return (yield from driver.send(engine, "the fp32 run")), driver.formats(engine)
+
+    def _add(self, records: list[Record], findings: list[Finding], sensitivity: str) -> None:
+        self.result.records += records
+        self.result.findings += findings
+        self.result.notes.append(sensitivity)

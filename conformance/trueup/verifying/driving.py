@@ -1,0 +1,106 @@
+"""Starts the engine, and sends it the workload."""
+
+from collections.abc import Callable, Generator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from trueup.budgets.model import Formats
+from trueup.dtypes import FP8, canonical
+from trueup.errors import CannotRun
+from trueup.harness.kernel import Breach, Declined, contract_errors
+from trueup.harness.subject import Subject
+from trueup.harness.targets import load_target, named_options
+from trueup.ops import load_operation
+from trueup.precision import Precision, parse_precision
+from trueup.verifying.plan import Plan, Stage
+from trueup.verifying.workload import LEAST_TOKENS, Transcript, Workload, design, step_tokens
+from trueup_engine import Completion, Engine, Unsupported
+
+MOST_TOKENS = 32_768
+_ROOM = 16  # of the context, for decoding
+
+
+@dataclass(frozen=True)
+class Driver:
+    plan: Plan
+    model: str | Path
+    backend: Any  # as `Engine` takes it
+    precision: Precision
+    make_engine: Callable[..., Engine]
+
+    @classmethod
+    def of(cls, plan: Plan, model: str | Path, make_engine: Callable[..., Engine]) -> "Driver":
+        if plan.page_size < 1 or plan.seed < 0 or not LEAST_TOKENS <= plan.tokens <= MOST_TOKENS:
+            raise CannotRun(
+                f"tokens must be from {LEAST_TOKENS} to {MOST_TOKENS}, the page size positive and the seed not negative"
+            )
+        backend: Any = plan.backend
+        if backend and ":" in backend:
+            backend = load_target(Subject(backend, directory=plan.directory))
+            named_options(backend, load_operation("attention"), str(plan.backend))
+        declared = parse_precision(plan.precision) | parse_precision(getattr(backend, "precision", ()))
+        return cls(plan, model, backend, declared, make_engine)
+
+    @property
+    def _longest(self) -> int:
+        return max(self.plan.tokens, self.plan.page_size + _ROOM // 2)
+
+    def open(self, dtype: str | None, kv_dtype: str | None) -> Engine:
+        plan = self.plan
+        dtype, kv_dtype = (name and canonical(name) for name in (dtype, kv_dtype))
+        if dtype in ("fp8", *FP8):
+            dtype, kv_dtype = "bf16", kv_dtype or dtype
+        try:
+            return self.make_engine(
+                self.model,
+                device=plan.device,
+                dtype=dtype,
+                kv_dtype=kv_dtype,
+                backend=self.backend,
+                layout=plan.layout,
+                page_size=plan.page_size,
+                pool_tokens=self._longest + 10 * max(plan.page_size, _ROOM),  # so that nobody is preempted
+                step_tokens=step_tokens(self._longest),
+                graphs=plan.device == "cpu" or None,  # on a GPU they are on if the backend can be captured
+            )
+        except Unsupported as error:
+            raise Declined(str(error)) from None
+
+    def formats(self, engine: Engine) -> Formats:
+        return Formats(canonical(str(engine.dtype)), canonical(str(engine.kv_dtype)), self.precision)
+
+    def workload(self, engine: Engine) -> Workload:
+        codec = engine.intake.codec
+        encode = (lambda text: codec.tokenizer.encode(text).ids) if codec else None
+        longest = min(self._longest, engine.spec.context_length - _ROOM)
+        return design(engine.spec.vocab_size, encode, longest, self.plan.page_size, self.plan.seed)
+
+    def send(self, engine: Engine, activity: str) -> Generator[Stage, None, dict[int, Transcript]]:
+        """By request id. Yields before each step. Raises `Declined` or `Breach` if a step raises."""
+        requests = self.workload(engine).requests
+        # Vendor libraries compile for minutes on a first call.
+        patience = max(30.0, 5.0 * len(engine.spec.layers)) if engine.device.type == "cpu" else 300.0
+        engine.evict()
+        names: dict[int, str] = {}
+        done: dict[int, Completion] = {}
+        most_steps = sum(request.arrival + len(request.prompt) + request.new_tokens for request in requests)
+        for step in range(most_steps):
+            for index, request in enumerate(requests):
+                if request.arrival == step:
+                    settings: dict[str, Any] = {"max_tokens": request.new_tokens, "logits_from": request.scored_from}
+                    settings |= {"temperature": 1.0, "seed": self.plan.seed % 2**32 << 8 | index, "ignore_eos": True}
+                    names[engine.submit(request.prompt, **settings)] = request.name
+            yield Stage(f"step {step} of {activity}", patience)
+            with contract_errors():
+                done |= {update.request_id: update.completion for update in engine.step() if update.completion}
+            if len(done) == len(requests):
+                return {key: _transcript(name, done[key]) for key, name in names.items()}
+        raise Breach("hang", f"has not finished {len(requests)} short requests after {most_steps} steps")
+
+
+def _transcript(name: str, completion: Completion) -> Transcript:
+    assert completion.logits is not None
+    prompt, output = completion.prompt_token_ids, completion.token_ids
+    fed = output if completion.finish_reason == "error" else output[:-1]
+    return Transcript(name, prompt + fed, completion.logits.numpy(), len(prompt), completion.cached_tokens)

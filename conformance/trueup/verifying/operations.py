@@ -1,0 +1,196 @@
+"""Check (b): each operation on the engine's own inputs, under its own budget.
+
+The reference runs with its own wiring, weights and settings, but goes on from the engine's result after each
+operation. Errors therefore do not compound, and an operation that was fed the wrong tensor is wrong too.
+"""
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import partial
+from types import MappingProxyType
+from typing import Any
+
+import numpy as np
+
+from trueup.budgets.cache_write import expected_stored
+from trueup.budgets.core import LIMIT, Expected
+from trueup.budgets.model import Formats, expected_call
+from trueup.results import Finding, Record
+from trueup.verifying.causes import Evidence, likely_cause
+from trueup.verifying.recording import Recording
+from trueup.verifying.rounded import feeds_head
+from trueup.verifying.workload import Transcript
+from trueup_reference import Call, Model
+
+# The engine's name for a call of the reference, by the last part of its name, where the two differ.
+# Calls with one name lie side by side in one tensor, in the order in which the reference makes them.
+ENGINE_NAMES = MappingProxyType(
+    {
+        "embed_tokens": "embedding",
+        "input_layernorm": "attention_norm",
+        "q_proj": "qkv_proj",
+        "k_proj": "qkv_proj",
+        "v_proj": "qkv_proj",
+        "post_attention_layernorm": "mlp_norm",
+        "gate_proj": "gate_up_proj",
+        "up_proj": "gate_up_proj",
+        "norm": "final_norm",
+        "lm_head": "head",
+    }
+)
+Place = tuple[int | None, str]  # a layer and an operation
+
+
+def _label(place: Place) -> str:
+    return place[1] if place[0] is None else f"layer {place[0]}, {place[1]}"
+
+
+@dataclass
+class _Tally:
+    order: int
+    used: float = 0.0
+    values: int = 0
+    wrong: int = 0
+    requests: set[str] = field(default_factory=set)  # with a wrong value
+    in_decode: set[bool] = field(default_factory=set)  # of the wrong rows
+
+
+class Inspection:
+    def __init__(
+        self, model: Model, recording: Recording, transcripts: Mapping[int, Transcript], formats: Formats
+    ) -> None:
+        self._model, self._recording, self._transcripts, self._formats = model, recording, transcripts, formats
+        self._tallies: dict[Place, _Tally] = {}  # in the order of execution
+        self._columns: Counter[tuple[int, Place]] = Counter()  # of a fused result, those judged so far
+        self._first: tuple[tuple[int, int], Place, Evidence] | None = None  # its rank comes first
+        observers = [partial(self._observe, request) for request in transcripts]
+        model.logits_of_each([each.tokens for each in transcripts.values()], observers)
+
+    def records(self) -> list[Record]:
+        return [
+            Record(f"(b) {_label(place)}", "fail" if tally.wrong else "pass", tally.used)
+            for place, tally in self._tallies.items()
+        ]
+
+    def by_layer(self) -> list[float]:
+        shares = [0.0] * len(self._model.decoder.layers)
+        for (layer, _), tally in self._tallies.items():
+            if layer is not None:
+                shares[layer] = max(shares[layer], tally.used)
+        return shares
+
+    def sensitivity(self) -> str:
+        place, tally = max(self._tallies.items(), key=lambda item: item[1].used)
+        return (
+            f"(b) in {self._formats}, {len(self._tallies):,} operations were each held to their own error budget."
+            f" The most used is {tally.used:,.0%}, at {_label(place)}"
+        )
+
+    def findings(self) -> list[Finding]:
+        if self._first is None:
+            return []
+        _, place, evidence = self._first
+        tally = self._tallies[place]
+        sentences = [likely_cause(evidence, self._model, self._formats) or "the result is outside its error budget"]
+        if evidence.actual is not None:
+            sentences += [_worst_value(evidence, evidence.actual), self._extent(tally)]
+        others = [_label(other) for other, each in self._tallies.items() if each.wrong and other != place]
+        summary = f"{_label(place)}: {'. '.join(sentences)}."
+        detail = f"Also wrong on their own inputs: {'; '.join(others[:12])}" if others else ""
+        detail += f"; and {len(others) - 12} more" if len(others) > 12 else ""
+        return [Finding(summary, case=f"(b) {_label(place)}", detail=detail)]
+
+    def _extent(self, tally: _Tally) -> str:
+        extent = f"{tally.wrong:,} of its {tally.values:,} values are wrong"
+        if len(tally.requests) <= 2:
+            extent += f", only in {' and '.join(sorted(tally.requests))}"
+        if len(tally.in_decode) == 1:
+            extent += ", only in decoding steps" if True in tally.in_decode else ", only in steps with a prompt"
+        return extent
+
+    def _observe(self, request: int, call: Call) -> Any:
+        leaf = call.name.rpartition(".")[2]
+        place = call.layer, ENGINE_NAMES.get(leaf, leaf)
+        transcript, source = self._transcripts[request], self._source(call, place)
+        read = partial(self._recording.read, request, *source)
+        if call.kind == "attention":
+            self._judge_cache_write(request, call)
+        results = []
+        for index, expected in enumerate(expected_call(call, self._formats)):
+            name = "qk"[index] if call.kind == "rope" else "residual" if call.kind == "add" else "out"
+            actual = read(f"outputs.{name}", self._fused_columns(request, place, call, expected))
+            if actual is None and call.kind == "add":  # the norm was given nothing to add, and passed its input on
+                actual = read("inputs.x")
+            if actual is not None and actual.shape != expected.value.shape:
+                actual = None
+            self._judge(request, place, Evidence(call, transcript, index, name, expected, actual, read))
+            # Where the engine left an operation out, its input is what went on.
+            skipped = list(call.inputs.values())[index:] if call.kind in ("rmsnorm", "rope") else []
+            results.append([*skipped, expected.value][0] if actual is None else actual)
+        if feeds_head(call):
+            return results[0][transcript.scored_from :]
+        return results[0] if len(results) == 1 else tuple(results)
+
+    def _source(self, call: Call, place: Place) -> Place:
+        """Where the engine records the result. It leaves each addition to the next norm."""
+        if call.kind != "add" or call.layer is None:
+            return place
+        if call.name == "attention_residual":
+            return call.layer, "mlp_norm"
+        last = call.layer + 1 == len(self._model.decoder.layers)
+        return (None, "final_norm") if last else (call.layer + 1, "attention_norm")
+
+    def _fused_columns(self, request: int, place: Place, call: Call, expected: Expected) -> slice | None:
+        if call.kind != "linear":
+            return None
+        start = self._columns[request, place]
+        self._columns[request, place] += expected.value.shape[1]
+        return slice(start, self._columns[request, place])
+
+    def _judge_cache_write(self, request: int, call: Call) -> None:
+        """The reference has no cache, so this operation has no call of its own."""
+        place = call.layer, "cache_write"
+        read = partial(self._recording.read, request, *place)
+        for index, name in enumerate("kv"):
+            write = Call(call.layer, "cache_write", "cache_write", {name: call.inputs[name]}, {}, {})
+            expected = expected_stored(call.inputs[name], dtype=self._formats.dtype, kv_dtype=self._formats.kv_dtype)
+            actual = read(f"outputs.{name}")
+            self._judge(
+                request, place, Evidence(write, self._transcripts[request], index, name, expected, actual, read)
+            )
+
+    def _judge(self, request: int, place: Place, evidence: Evidence) -> None:
+        tally = self._tallies.setdefault(place, _Tally(len(self._tallies)))
+        expected, actual = evidence.expected, evidence.actual
+        used = np.full(expected.value.shape, np.inf) if actual is None else expected.used(actual)
+        largest = float(used.max())
+        tally.used, tally.values = max(tally.used, largest), tally.values + used.size
+        if largest <= 1:
+            return
+        wrong = (used > 1).reshape(len(used), -1)
+        tally.wrong += int(wrong.sum())
+        tally.requests.add(evidence.transcript.name)
+        tally.in_decode.update(self._recording.decoded(request)[-len(wrong) :][wrong.any(axis=1)].tolist())
+        rank = tally.order, -int(wrong.sum())
+        if self._first is None or rank < self._first[0]:
+            self._first = rank, place, evidence
+
+
+def _worst_value(evidence: Evidence, actual: np.ndarray) -> str:
+    """Within the first wrong row."""
+    call, expected, transcript = evidence.call, evidence.expected, evidence.transcript
+    used = expected.used(actual)
+    row = int((used > 1).reshape(len(used), -1).any(axis=1).argmax())
+    *heads, channel = map(int, np.unravel_index(used[row].argmax(), used[row].shape))
+    at = (row, *heads, channel)
+    element = "".join(f"head {head}, " for head in heads) + f"channel {channel + (call.columns or slice(0, 0)).start}"
+    tensor = (
+        call.name if call.weights or call.kind == "add" else "the output" if evidence.name == "out" else evidence.name
+    )
+    allowed = LIMIT * expected.spread[at]
+    rounding = f"rounding explains {allowed:.2g}" if allowed > 1e-25 else "it must be exact"
+    return (
+        f"At {transcript.place(len(transcript.tokens) - len(used) + row)}, {element} of {tensor} is {actual[at]:.5g},"
+        f" not {expected.value[at]:.5g}: off by {abs(actual[at] - expected.value[at]):.2g}, where {rounding}"
+    )
