@@ -134,7 +134,7 @@ def _load(path: Path) -> dict[str, Any]:
         raise CannotRun(f"{path} is larger than {LARGEST_FILE >> 30} GiB, the limit for a results file")
     content = path.read_bytes()
     if content.startswith(_UNFINISHED) and not content.rstrip().endswith(b"\n" + _CLOSING.rstrip()):
-        content = content.rpartition(b"\n")[0] + _CLOSING  # killed in the middle of `Journal.add`
+        content = content.rstrip().rpartition(b"\n")[0] + _CLOSING  # killed in the middle of `Journal.add`
     try:
         document = json.loads(content)
     except (ValueError, RecursionError) as error:

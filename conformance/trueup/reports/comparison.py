@@ -1,8 +1,11 @@
 """What changed since a baseline: verdicts and coverage. `drift` compares the numbers."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from itertools import pairwise
 from typing import NamedTuple
 
+from trueup.errors import CannotRun
 from trueup.reports.drift import Change, grown_errors, slowdowns
 from trueup.reports.matrix import PLACES, explanation, grouped, outranking, place
 from trueup.reports.words import cell_name, counted, some
@@ -130,6 +133,24 @@ def _loss(earlier: Result, later: Sequence[Result]) -> str | None:
         count = counted(len({record.case for record in declined}), "case")
         return f"now declines {count} ({declined[0].note}), such as {declined[0].case}"
     # A failure changes which cases follow it, and is reported as itself.
-    if missing and earlier.group not in VARYING_GROUPS and not _failing([earlier, *able]):
-        return f"lost {counted(len(missing), 'fixed case')}, such as {min(missing)}"
-    return None
+    if not missing or earlier.group in VARYING_GROUPS or _failing([earlier, *able]):
+        return None
+    missing -= _substitutes(earlier, judged)
+    return f"lost {counted(len(missing), 'fixed case')}, such as {min(missing)}" if missing else None
+
+
+def _substitutes(earlier: Result, judged: set[str]) -> set[str]:
+    """Cases that ran only in place of one that is judged now: a stand-in for it, or a halving on the way up to it."""
+    from trueup.case_ids import case_id, parse_case
+
+    found = {
+        following.case
+        for record, following in pairwise(earlier.records)
+        if record.verdict == "declined" and record.case in judged
+    }
+    for name in judged:
+        with suppress(CannotRun):  # not every suite's ids are those of kernel cases
+            case = parse_case(name)
+            while half := case.halved():
+                found.add(case_id(case := half))
+    return found

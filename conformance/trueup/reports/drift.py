@@ -15,8 +15,9 @@ MOVED_BY, MOVED_AT_LEAST = 1.05, 0.002  # a ratio, and a share of the budget
 SIGMAS = 3.5  # of the sign test: one comparison in 4,000 would reach this if cases moved at random
 JUMPED_BY, JUMPED_AT_LEAST = 2.0, 0.2  # enough for one case alone
 
-SLOWER_BY, FEWEST_TIMINGS, SHORTEST_SECONDS = 2.0, 12, 0.002
-COMPILING_SECONDS, COMPILING_BY = 0.1, 20.0
+SLOWER_BY, MOSTLY_SLOWER_BY = 2.0, 1.25  # the median ratio of times, and its lower quartile
+FEWEST_TIMINGS, JITTER_SECONDS = 12, 0.0002
+COMPILING_BY, COMPILING_SECONDS = 20.0, 0.1  # on an accelerator, such a case met a cold kernel cache
 
 
 class Change(NamedTuple):
@@ -110,17 +111,17 @@ def _machine(run: Run) -> tuple[object, ...] | None:
 
 
 def _slowdown(before: Sequence[Result], now: Sequence[Result]) -> str | None:
-    pairs = [pair for pair in _pairs(before, now, "seconds") if pair.before and pair.now >= SHORTEST_SECONDS]
+    pairs = [pair for pair in _pairs(before, now, "seconds") if pair.before]
     if now[0].hardware != "cpu":
         pairs = [pair for pair in pairs if not _exceeds(pair.now, pair.before, COMPILING_BY, COMPILING_SECONDS)]
-    if len(pairs) < FEWEST_TIMINGS:
+    if len(pairs) < FEWEST_TIMINGS or median(pair.now - pair.before for pair in pairs) < JITTER_SECONDS:
         return None
-    ratios = [pair.now / pair.before for pair in pairs]
+    lower, middle, _ = quantiles((pair.now / pair.before for pair in pairs), n=4)
     # The time outside the kernel is the same work in both runs, so it tells how much busier the machine was.
     busier = max(1.0, _overhead(now) / _overhead(before)) if _overhead(before) > 0 else 1.0
-    if quantiles(ratios, n=4)[0] < SLOWER_BY * busier:
+    if middle < SLOWER_BY * busier or lower < MOSTLY_SLOWER_BY * busier:
         return None
-    return f"{counted(len(pairs), 'case')} took a median of {median(ratios):.1f} times as long, on a like machine"
+    return f"{counted(len(pairs), 'case')} took a median of {middle:.1f} times as long, on a like machine"
 
 
 def _overhead(results: Sequence[Result]) -> float:

@@ -30,11 +30,16 @@ def _code(text: str, longest: int = 400) -> str:
     return f"{fence}{pad}{text}{pad}{fence}" if text else ""
 
 
+def _escaped(sentence: str) -> str:
+    """For our own sentences, which may name a device."""
+    return re.sub(r"[\\`*_\[\]<>&#~|$]", r"\\\g<0>", one_line(sentence, 1000))
+
+
 def _lines(report: Report) -> Iterator[str]:
     matrix = report.matrix
     yield f"## trueup: {report.verdict}\n"
-    yield f"{_code(report.grounds)} Exit status {report.status}."
-    yield from _listed("Not whole", list(map(_code, report.gaps)))
+    yield f"{_escaped(report.grounds)} Exit status {report.status}."
+    yield from _listed("Results are missing", list(map(_escaped, report.gaps)))
     for section in report.changes:
         entries = [f"{_code(change.subject)}: {_code(change.text)}" for change in section.changes]
         yield from _listed(section.title, entries)
@@ -49,7 +54,7 @@ def _lines(report: Report) -> Iterator[str]:
         ("Declined", "case", matrix.declined()),
     ):
         yield from _listed(title, [f"{counted(count, noun)}: {_code(reason)}" for reason, count in reasons])
-    yield from _listed("Notes", list(map(_code, report.notes)))
+    yield from _listed("Notes", list(map(_escaped, report.notes)))
 
 
 def _failure(result: Result) -> str:

@@ -32,7 +32,7 @@ def print_report(console: Console, report: Report) -> None:
         lines = [f"{change.subject}: {change.text}" for change in section.changes]
         style = "bold red" if section.gates else "bold yellow"
         _listed(console, f"{section.title} since the baseline: {len(lines):,}", style, lines)
-    _listed(console, "Not whole", "bold red", report.gaps)
+    _listed(console, "Results are missing", "bold red", report.gaps)
     _listed(console, "Notes", "bold", report.notes)
     style = "bold red" if report.status else "bold green"
     console.print(Text.assemble("\n", (f"{report.verdict}: ", style), one_line(report.grounds)))
@@ -47,6 +47,8 @@ def _print_matrix(console: Console, matrix: Matrix) -> None:
         tally = f"{ran.passed:,} of {counted(ran.items, 'item')} passed, {counted(ran.cases, 'case')}"
         text = f"{tally} ({one_line(', '.join(ran.hardware))}){remark}" if ran.items else "nothing"
         console.print(Text.assemble((f"{title}: ", "bold"), text))
+    if not matrix.not_run():
+        console.print(Text.assemble(("Not run: ", "bold"), "nothing"))
     for title, noun, reasons in (
         ("Not run", "item", matrix.not_run()),
         ("Declined", "case", matrix.declined()),
@@ -57,7 +59,7 @@ def _print_matrix(console: Console, matrix: Matrix) -> None:
     _listed(console, "Known failures that now pass (remove them from the list)", "bold yellow", matrix.now_passing)
     _listed(console, "Required, but not run on the device", "bold red", list(map(cell_name, matrix.unmet)))
     for title, name in (("Errors", "error"), ("Failed", "fail")):
-        lines = [f"{result.id}: {explanation(result)}" for result in matrix.by_state[name]]
+        lines = [f"{result.id}: {explanation(result).partition('. ')[0]}" for result in matrix.by_state[name]]
         _listed(console, f"{title}: {counted(len(lines), 'item')}", "bold red", lines)
 
 
