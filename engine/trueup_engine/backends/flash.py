@@ -1,5 +1,6 @@
 """The `triton` backend: paged flash attention with load-balanced split-KV. On a CPU it runs under the interpreter."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -9,15 +10,7 @@ from torch import Tensor
 
 from trueup_engine import kernels
 from trueup_engine.backends.base import AttentionSpec, Backend, Buffers, Ragged
-from trueup_engine.backends.tiling import (
-    Chip,
-    Tiling,
-    gpu_tilings,
-    interpreter_tiling,
-    key_channels,
-    operand_dtype,
-    power_of_two,
-)
+from trueup_engine.backends.tiling import Chip, Tiling, gpu_tilings, interpreter_tiling, operand_dtype, power_of_two
 from trueup_engine.backends.visibility import Visibility, outside_contract
 from trueup_engine.backends.work import Work
 from trueup_engine.kernels import ops
@@ -40,6 +33,7 @@ class Launch:
 @dataclass(frozen=True)
 class FlashPlan:
     spec: AttentionSpec
+    chip: Chip | None  # None under the interpreter
     page_table: Tensor
     tree_mask: Tensor | None
     lows: Tensor  # [tokens]; see `Visibility`
@@ -60,14 +54,15 @@ class TritonBackend(Backend):
         reasons = outside_contract(spec) + kernels.unavailable(spec.device)
         if max(spec.dk, spec.dv) > WIDEST_HEAD:
             reasons.append(f"heads are wider than {WIDEST_HEAD}")
-        if spec.kv_dtype == torch.float8_e4m3fn and spec.device.type == "cuda":
-            if torch.cuda.get_device_capability(spec.device) < (8, 9):
-                reasons.append("Triton has e4m3 only from compute capability 8.9")
+        compiles_e4m3 = spec.kv_dtype == torch.float8_e4m3fn and spec.device.type == "cuda"
+        if compiles_e4m3 and torch.cuda.get_device_capability(spec.device) < (8, 9):
+            reasons.append("Triton has e4m3 only from compute capability 8.9")
         return reasons
 
     def plan(self, spec: AttentionSpec, batch: Ragged, buffers: Buffers) -> FlashPlan:
         seen = Visibility.of(spec, batch)
-        shares = self._share_out(spec, batch, seen, buffers.static)
+        chip = self.chip or (None if spec.device.type == "cpu" else Chip.of(spec.device))
+        shares = _share_out(spec, chip, batch, seen, buffers.static)
 
         # One upload for all the tables, each on a 16-byte boundary.
         tables = [seen.low, seen.high] + [table for _, work in shares for table in (work.items, work.merges)]
@@ -88,44 +83,8 @@ class TritonBackend(Backend):
             for (tiling, work), items, merges in zip(shares, parts[::2], parts[1::2], strict=True)
         ]
         tree_mask = None if batch.tree_mask is None else buffers.upload("tree_mask", batch.tree_mask.view(np.uint8))
-        return FlashPlan(spec, buffers.upload("page_table", batch.page_table), tree_mask, lows, highs, launches)
-
-    def _share_out(
-        self, spec: AttentionSpec, batch: Ragged, seen: Visibility, static: bool
-    ) -> list[tuple[Tiling, Work]]:
-        group = spec.q_heads // spec.kv_heads
-        requests, all_rows = len(batch.q_lens), batch.tokens * group
-        request_rows = batch.q_lens.astype(np.int64) * group
-        most_keys = batch.page_table.shape[1] * spec.page_size if static else int(batch.kv_lens.max(initial=0))
-        if not requests or not all_rows:
-            return []
-        if self.chip is None and spec.device.type == "cpu":
-            usual_rows = -(-all_rows // requests) if static else int(request_rows.max())
-            multiprocessors, narrow = 1, interpreter_tiling(spec, group, most_keys)
-            wide = interpreter_tiling(spec, usual_rows, most_keys)
-        else:
-            chip = self.chip or Chip.of(spec.device)
-            multiprocessors, (narrow, wide) = chip.multiprocessors, gpu_tilings(spec, chip)
-
-        # Either tiling can run any request. A graph whose shapes suggest decoding leaves out the wide one.
-        narrow_rows = max(narrow.rows, group)
-        is_narrow = request_rows <= narrow_rows
-        if narrow == wide or (static and all_rows <= requests * narrow_rows):
-            classes = [(narrow, request_rows)]
-        else:
-            classes = [(wide, request_rows * ~is_narrow), (narrow, request_rows * is_narrow)]
-        shares = []
-        for tiling, rows in classes:
-            if not static and not rows.any():
-                continue
-            lanes = max(1, tiling.programs * multiprocessors // spec.kv_heads)
-            work = Work.of(batch, seen, rows, group, tiling, lanes)
-            if static:
-                live = min(requests, batch.tokens)
-                tiles = (all_rows + live * (tiling.rows - 1)) // tiling.rows
-                work = work.padded(tiles, all_rows, most_keys, tiling, lanes)
-            shares.append((tiling, work))
-        return shares
+        page_table = buffers.upload("page_table", batch.page_table)
+        return FlashPlan(spec, chip, page_table, tree_mask, lows, highs, launches)
 
     def run(
         self,
@@ -137,39 +96,86 @@ class TritonBackend(Backend):
         k_scale: Tensor | None = None,
         v_scale: Tensor | None = None,
     ) -> tuple[Tensor, Tensor | None]:
-        spec = plan.spec
-        attention = kernels.load("attention", q.device)
+        spec, attention = plan.spec, kernels.load("attention", q.device)
         out = q.new_empty(q.shape[0], spec.q_heads, spec.dv)
         lse = q.new_empty(q.shape[:2], dtype=torch.float32) if spec.return_lse else None
-        group, (dk_main, dk_rest) = spec.q_heads // spec.kv_heads, key_channels(spec.dk)
-        v_in_k = spec.dv == dk_main and (v_cache.data_ptr(), v_cache.stride()) == (k_cache.data_ptr(), k_cache.stride())
+        group, k_strides, v_strides = spec.q_heads // spec.kv_heads, k_cache.stride(), v_cache.stride()
+        unit = math.gcd(64, *k_strides[:2], *v_strides[:2])
+        reach = max(cache.shape[0] * cache.stride(0) + spec.page_size * cache.stride(1) for cache in (k_cache, v_cache))
+        aliased = (v_cache.data_ptr(), v_strides) == (k_cache.data_ptr(), k_strides) and spec.dv <= spec.dk
         page_shift = (spec.page_size - 1).bit_length()
         page_magic = -(-(1 << 31 + page_shift) // spec.page_size)  # exact for dividends below 2^31
+        per_head = (sinks, k_scale, v_scale)
         for launch in plan.launches:
-            # An absent tensor is a flag and a stand-in, not one more compiled variant.
-            tiling, absent = launch.tiling, launch.partial_lse
+            v_in_k = aliased and spec.dv % launch.tiling.part == 0
+            tiling = launch.tiling.fitted(spec, plan.chip, v_in_k) if plan.chip else launch.tiling
+            absent = launch.partial_lse  # an absent tensor is a flag and a stand-in, not one more compiled variant
             results = (out, absent if lse is None else lse, launch.partial_out, launch.partial_lse)
-            per_head = (sinks, k_scale, v_scale)
-            attention.attend[(len(launch.items) * spec.kv_heads,)](
+            attention.attend[(launch.items.shape[0] * spec.kv_heads,)](
                 q, k_cache, v_cache, *results,
                 launch.items, plan.lows, plan.highs, plan.page_table, plan.tree_mask,
                 *(absent if tensor is None else tensor.contiguous() for tensor in per_head),
-                *q.stride(), *k_cache.stride(), *v_cache.stride(),
+                *q.stride(),
+                k_strides[0] // unit, k_strides[1] // unit, *k_strides[2:],
+                v_strides[0] // unit, v_strides[1] // unit, *v_strides[2:],
                 plan.page_table.shape[1], 0 if plan.tree_mask is None else plan.tree_mask.shape[1],
                 spec.kv_heads, group, spec.page_size, page_magic, page_shift,
                 float(spec.scale), float(spec.softcap or 0),
                 *(int(tensor is not None) for tensor in (*per_head, lse)),
-                DK=spec.dk, DV=spec.dv, DK_MAIN=dk_main, DK_REST=dk_rest, DV_BLOCK=power_of_two(spec.dv), V_IN_K=v_in_k,
-                OPERAND=getattr(attention.tl, str(operand_dtype(spec)).removeprefix("torch.")),
+                DK=spec.dk, DV=spec.dv, OPERAND=getattr(attention.tl, str(operand_dtype(spec)).removeprefix("torch.")),
                 CAPPED=spec.softcap is not None, TREE=plan.tree_mask is not None,
-                ROWS=tiling.rows, KEYS=tiling.keys, SWAPPED=tiling.swapped, MODE=tiling.mode,
-                num_warps=tiling.warps, num_stages=tiling.stages,
+                UNIT=unit, OFFSET=attention.tl.uint32 if reach < unit << 32 else attention.tl.int64,
+                SAME_STRIDES=k_strides == v_strides, V_IN_K=v_in_k,
+                ROWS=tiling.rows, KEYS=tiling.keys, PART=tiling.part, APART=tiling.apart,
+                num_warps=tiling.warps, num_stages=tiling.stages, maxnreg=tiling.registers, enable_fp_fusion=True,
             )  # fmt: skip
-            if merges := len(launch.merges):
-                interpreted = self.chip is None and q.device.type == "cpu"
-                rows, splits, channels = (64, 4, power_of_two(spec.dv)) if interpreted else (1, 32, 128)
+            if merges := launch.merges.shape[0]:
+                rows, splits, channels = _merge_block(spec, plan.chip, tiling)
                 attention.merge_splits[(-(-merges // rows), spec.kv_heads, -(-spec.dv // channels))](
                     *results, launch.merges, merges, spec.kv_heads, group, int(lse is not None),
-                    DV=spec.dv, ROWS=rows, SPLITS=splits, CHANNELS=channels,
+                    DV=spec.dv, ROWS=rows, SPLITS=splits, CHANNELS=channels, enable_fp_fusion=True,
                 )  # fmt: skip
         return out, lse
+
+
+def _merge_block(spec: AttentionSpec, chip: Chip | None, tiling: Tiling) -> tuple[int, int, int]:
+    """Rows, splits and channels for one program. Narrow tiles leave few rows, in many splits."""
+    if chip is None:
+        return tiling.rows, 4, power_of_two(spec.dv)
+    return (1, 32, 128) if tiling.rows == 16 else (16, 4, 128)
+
+
+def _share_out(
+    spec: AttentionSpec, chip: Chip | None, batch: Ragged, seen: Visibility, static: bool
+) -> list[tuple[Tiling, Work]]:
+    """The work of each launch. If `static`, the tilings and the tables' sizes follow from shapes alone."""
+    group = spec.q_heads // spec.kv_heads
+    requests, all_rows = min(len(batch.q_lens), batch.tokens), batch.tokens * group
+    if not requests:
+        return []
+    request_rows = batch.q_lens.astype(np.int64) * group
+    most_keys = batch.page_table.shape[1] * spec.page_size if static else int(batch.kv_lens.max())
+    if chip is None:
+        narrow = interpreter_tiling(spec, group, most_keys)
+        wide = interpreter_tiling(spec, all_rows if static else int(request_rows.max()), most_keys)
+    else:
+        narrow, wide = gpu_tilings(spec, chip)
+
+    # Either tiling can run any request, so a graph whose shapes suggest decoding leaves out the wide one.
+    if narrow == wide or group > narrow.rows:
+        classes = [(wide, request_rows)]
+    elif static and all_rows <= requests * narrow.rows:
+        classes = [(narrow, request_rows)]
+    else:
+        is_narrow = request_rows <= narrow.rows
+        classes = [(wide, request_rows * ~is_narrow), (narrow, request_rows * is_narrow)]
+    shares = []
+    for tiling, rows in classes:
+        if static or rows.any():
+            lanes = max(1, tiling.programs * (chip.multiprocessors if chip else 1) // spec.kv_heads)
+            work = Work.of(batch, seen, rows, group, tiling, lanes)
+            if static:
+                tiles = (all_rows + requests * (tiling.rows - math.gcd(group, tiling.rows))) // tiling.rows
+                work = work.padded(tiles, all_rows, most_keys, tiling, lanes)
+            shares.append((tiling, work))
+    return shares

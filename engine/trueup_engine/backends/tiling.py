@@ -1,22 +1,10 @@
 """Tile shapes for the attention kernel. They were tuned on an H100, so nothing is tuned at start-up."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
 from trueup_engine.backends.base import AttentionSpec
-
-
-@dataclass(frozen=True)
-class Tiling:
-    rows: int
-    keys: int
-    warps: int = 4
-    stages: int = 2
-    programs: int = 1  # how many programs to aim for on each multiprocessor, by splitting keys
-    least_keys: int = 256  # in one split
-    swapped: bool = False
-    mode: int = 0
 
 
 @dataclass(frozen=True)
@@ -30,16 +18,42 @@ class Chip:
         return cls(properties.multi_processor_count, properties.shared_memory_per_block_optin)
 
 
+@dataclass(frozen=True)
+class Tiling:
+    rows: int
+    keys: int
+    part: int = 128  # the most channels in one matrix product
+    warps: int = 4
+    stages: int = 3  # the page table takes half of them
+    registers: int | None = None
+    programs: int = 1  # how many one multiprocessor runs at once
+    least_keys: int = 256  # in one split; a multiple of `keys`
+    # Triton divides chained products among warps by rows alone, so with fewer than 16 rows for each warp, it would
+    # compute them twice. Summing the parts' products apart breaks the chain.
+    apart: bool = False
+
+    def fitted(self, spec: AttentionSpec, chip: Chip, v_in_k: bool) -> "Tiling":
+        """With as many keys per block as shared memory holds. The work items stay valid."""
+        dk, dv = (_padded_width(width, self.part) for width in (spec.dk, spec.dv))
+        operand, stored = operand_dtype(spec).itemsize, spec.kv_dtype.itemsize
+        buffers = (self.stages - 1) // 2 + (self.rows >= 64 and operand == 2)  # wgmma holds one more
+        per_key = buffers * (dk if v_in_k else dk + dv) * stored + self.rows * operand + 16
+        if stored != operand and self.rows >= 64:
+            per_key += (dk + dv) * operand
+        keys = (chip.shared_bytes - self.rows * dk * operand) // per_key
+        if keys >= self.keys:
+            return self
+        return replace(self, keys=1 << keys.bit_length() - 1) if keys >= 16 else replace(self, keys=16, stages=1)
+
+
 def power_of_two(at_least: int) -> int:
     """Tensor cores take no side shorter than 16."""
     return max(16, 1 << (at_least - 1).bit_length())
 
 
-def key_channels(dk: int) -> tuple[int, int]:
-    """Two powers of two that cover a key with little waste, such as 512 + 64; the second may be 0."""
-    whole = power_of_two(dk)
-    rest = power_of_two(dk - whole // 2)
-    return (whole // 2, rest) if rest < whole // 2 else (whole, 0)
+def _padded_width(width: int, part: int) -> int:
+    whole = (width - 1) // part * part
+    return whole + power_of_two(width - whole)
 
 
 def operand_dtype(spec: AttentionSpec) -> torch.dtype:
@@ -48,15 +62,33 @@ def operand_dtype(spec: AttentionSpec) -> torch.dtype:
 
 
 def gpu_tilings(spec: AttentionSpec, chip: Chip) -> tuple[Tiling, Tiling]:
-    """For requests with few rows, which are bound by memory, and for the rest."""
-    width = max(sum(key_channels(spec.dk)), power_of_two(spec.dv))
-    if operand_dtype(spec) == torch.float32 or width > 256:
-        return Tiling(16, 16, programs=2), Tiling(16, 16, programs=2)
-    return Tiling(16, 64, programs=4), Tiling(128 if width <= 128 else 64, 64, 8 if width <= 128 else 4)
+    """A narrow one for requests with few rows, which are bound by memory, and a wide one for the rest."""
+    width = max(spec.dk, spec.dv)
+    if operand_dtype(spec) == torch.float32:  # no tensor cores, so small tiles lose nothing
+        only = Tiling(16, 32 if width <= 128 else 16, part=32, warps=4 if width <= 128 else 8, programs=2)
+        return only, only
+
+    fp8 = spec.kv_dtype.itemsize == 1
+    if width <= 128:
+        narrow = Tiling(16, 64, part=128 if fp8 else 64, warps=2 if fp8 else 4, programs=4, least_keys=64)
+    else:
+        narrow = Tiling(16, 32 if fp8 else 64, part=128 if width <= 256 else 64, least_keys=64)
+        narrow = replace(narrow, programs=3 if width <= 256 else 2)
+
+    if width <= 128 and not (fp8 or spec.has_tree_mask or spec.softcap):
+        # The register limit makes room for a second program, whose products overlap this one's softmax.
+        wide = Tiling(128, 64, part=64, warps=8, stages=5 if width <= 64 else 3, registers=128, programs=2)
+    elif width <= 256:
+        wide = Tiling(128, 32 if width > 128 and (fp8 or spec.has_tree_mask) else 64, warps=8)
+    else:
+        wide = Tiling(64, 32 if fp8 else 64, warps=8, apart=True)
+    while wide.rows > 16 and (wide.rows * spec.dk * 2 > chip.shared_bytes / 3 or wide.rows * spec.dv > 1 << 15):
+        wide = replace(wide, rows=wide.rows // 2)
+    return narrow, wide
 
 
 def interpreter_tiling(spec: AttentionSpec, rows: int, keys: int) -> Tiling:
     """Each step of the interpreter costs milliseconds, so one tile covers a small request."""
     rows = min(power_of_two(rows), 256)
-    keys = min(power_of_two(keys), max(16, (1 << 17) // power_of_two(max(spec.dk, spec.dv, rows))), 1024)
-    return Tiling(rows, keys, programs=4 * spec.kv_heads, least_keys=2 * keys)
+    keys = min(power_of_two(keys), (1 << 17) // power_of_two(max(spec.dk, spec.dv, rows)), 1024)
+    return Tiling(rows, keys, part=512, programs=4 * spec.kv_heads, least_keys=2 * keys)

@@ -29,10 +29,8 @@ class Work:
         rows = np.minimum(request_rows[request] - nth * tiling.rows, tiling.rows)
         start, stop = seen.key_span(batch, request, first_row // group, (first_row + rows - 1) // group)
 
-        # Split a tile once it is 1.75 fair shares: sooner, and the splits would spill into a second, idle wave.
         blocks = -((start - stop) // tiling.keys)
-        share = max(blocks.sum() / lanes, tiling.least_keys / tiling.keys)
-        blocks_per_split = -(-blocks // np.maximum(blocks / share + 0.25, 1).astype(np.int64))
+        blocks_per_split = -(-blocks // _splits(blocks, lanes, tiling.least_keys // tiling.keys))
         splits = -(-blocks // blocks_per_split)
         split_rows = np.where(splits > 1, rows, 0)
         partial_end = np.cumsum(split_rows * splits)
@@ -59,16 +57,27 @@ class Work:
 
     def padded(self, tiles: int, rows: int, keys: int, tiling: Tiling, lanes: int) -> "Work":
         """In the sizes that any batch of at most so many tiles, rows and keys per request could need."""
-        most_splits = int(keys / tiling.least_keys + 1.25)
-        if 1.75 * tiling.least_keys > keys + tiling.keys:
+        most_splits = -(-keys // tiling.keys) // (tiling.least_keys // tiling.keys)
+        if most_splits < 2:
             return Work(_padded(self.items, tiles), self.merges, 0)
-        # n >= 2 splits take n - 0.25 of the `lanes` shares.
-        split_tiles, split_items = int(lanes / 1.75) + 1, int(lanes * 2 / 1.75) + 1
+        split_items = min(lanes * (1 if tiles <= lanes else 2), tiles * most_splits)
         return Work(
-            _padded(self.items, min(tiles + lanes, tiles * most_splits)),
-            _padded(self.merges, min(rows, min(tiles, split_tiles) * tiling.rows)),
+            _padded(self.items, min(tiles + split_items, tiles * most_splits)),
+            _padded(self.merges, min(rows, split_items // 2 * tiling.rows)),
             min(split_items * min(rows, tiling.rows), rows * most_splits),
         )
+
+
+def _splits(blocks: np.ndarray, lanes: int, least: int) -> np.ndarray:
+    """How many ways to split each tile. The split tiles make at most `lanes` items, and as many for the last wave.
+
+    A tile gets one split for each whole share of the work that it holds; rounding up would start a wave that leaves
+    most of the chip idle. If the tiles alone make such a wave, the shortest ones are split to fill it.
+    """
+    splits = blocks * lanes // max(1, blocks.sum())
+    last_wave = np.argsort(blocks, kind="stable")[: len(blocks) % lanes]
+    splits[last_wave] = blocks[last_wave] * lanes // max(1, blocks[last_wave].sum())
+    return np.maximum(np.minimum(splits, blocks // least), 1)
 
 
 def _padded(table: np.ndarray, length: int) -> np.ndarray:

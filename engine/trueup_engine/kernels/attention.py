@@ -1,7 +1,8 @@
 """Paged flash attention. One program takes one work item for one KV head; `backends/work.py` lists the items.
 
 A *row* is one query head of one token, numbered `token * group + head within the group`, so that every head that shares
-a KV head shares its loads. Scores are kept in base 2.
+a KV head shares its loads. A head's channels are held as a tuple of *parts*, each a power of two wide: any head size
+fits with little padding, and the parts share their address arithmetic. Scores are kept in base 2.
 """
 
 import triton
@@ -10,24 +11,59 @@ import triton.language as tl
 LOG2E = tl.constexpr(1.4426950408889634)
 LN2 = tl.constexpr(0.6931471805599453)
 LOWEST = tl.constexpr(-3e38)  # a finite first peak, so that a block with nothing visible adds zeros
-ITEM_FIELDS = tl.constexpr(9)
+REQUEST, FIRST_ROW, ROW_COUNT, START, STOP, PREFIX, PARTIAL_ROW, SPLIT, FIRST_TOKEN, ITEM_FIELDS = map(
+    tl.constexpr, range(10)
+)
+
+
+@triton.constexpr_function
+def _part_size(first, width, widest):
+    """Tensor cores take no side shorter than 16."""
+    return max(16, 1 << (min(widest, width - first) - 1).bit_length())
 
 
 @triton.jit
-def _load_rows(rows, stride, FIRST: tl.constexpr, BLOCK: tl.constexpr, WIDTH: tl.constexpr):
-    """Channels FIRST to FIRST + BLOCK of each row, zero from WIDTH on."""
-    channel = FIRST + tl.arange(0, BLOCK)[None, :]
-    if FIRST + BLOCK <= WIDTH:
-        values = tl.load(rows[:, None] + channel * stride)
-    else:
-        values = tl.load(rows[:, None] + channel * stride, mask=channel < WIDTH, other=0.0)
-    return values
+def _load_parts(rows, stride, WIDTH: tl.constexpr, PART: tl.constexpr, OPERAND: tl.constexpr):
+    parts = ()
+    for first in tl.static_range(0, WIDTH, PART):
+        channel = first + tl.arange(0, _part_size(first, WIDTH, PART))[None, :]
+        if first + channel.shape[1] <= WIDTH:
+            part = tl.load(rows[:, None] + channel * stride)
+        else:
+            part = tl.load(rows[:, None] + channel * stride, mask=channel < WIDTH, other=0.0)
+        if part.dtype.is_fp8() and tl.bfloat16 == OPERAND:
+            part = part.to(tl.float16).to(tl.float32)  # the direct cast takes a slower instruction
+        parts += (part.to(OPERAND),)
+    return parts
 
 
 @triton.jit
-def _page_of(key, magic, shift):
-    """key // page_size as a multiplication, which spares a compiled variant for each page size."""
-    return (tl.umulhi(key.to(tl.uint32) << 1, magic) >> shift).to(tl.int32)
+def _store_parts(rows, parts, gain, live, WIDTH: tl.constexpr, PART: tl.constexpr):
+    for i in tl.static_range(len(parts)):
+        channel = i * PART + tl.arange(0, parts[i].shape[1])[None, :]
+        tl.store(rows[:, None] + channel, parts[i] * gain[:, None], mask=live[:, None] & (channel < WIDTH))
+
+
+@triton.jit
+def _rows_of(first_row, rows, head, group, ROWS: tl.constexpr):
+    """Each row's token and query head."""
+    row = first_row + tl.minimum(tl.arange(0, ROWS), rows - 1)
+    return (row // group).to(tl.int64), head * group + row % group
+
+
+@triton.jit
+def _locate(key, pages, page_size, magic, shift):
+    """The page of each key, and its slot there. Dividing by multiplication spares a variant for each page size."""
+    key = key.to(tl.uint32)
+    column = tl.umulhi(key << 1, magic.to(tl.uint32)) >> shift.to(tl.uint32)
+    return tl.load(pages + column).to(tl.uint32), key - column * page_size.to(tl.uint32)
+
+
+@triton.jit
+def _addresses(base, page, slot, page_stride, slot_stride, UNIT: tl.constexpr, OFFSET: tl.constexpr):
+    """The strides count UNIT elements, so that cheap 32-bit products usually reach across the whole cache."""
+    units = page.to(OFFSET) * page_stride.to(OFFSET) + slot.to(OFFSET) * slot_stride.to(OFFSET)
+    return base + units.to(tl.int64) * UNIT
 
 
 @triton.jit
@@ -39,18 +75,38 @@ def _tanh(x):
 
 
 @triton.jit
-def _product(a, b, start, SWAPPED: tl.constexpr):
-    """a @ b.T + start, or if SWAPPED b @ a.T + start."""
-    if SWAPPED:
-        result = tl.dot(b.to(a.dtype), tl.trans(a), start, input_precision="ieee")
-    else:
-        result = tl.dot(a, tl.trans(b.to(a.dtype)), start, input_precision="ieee")
-    return result
+def _products(queries, keys, APART: tl.constexpr):
+    total = tl.dot(queries[0], tl.trans(keys[0]), input_precision="ieee")
+    for i in tl.static_range(1, len(keys)):
+        if APART:
+            total = tl.fma(tl.dot(queries[i], tl.trans(keys[i]), input_precision="ieee"), 1.0, total)
+        else:
+            total = tl.dot(queries[i], tl.trans(keys[i]), total, input_precision="ieee")
+    return total
+
+
+@triton.jit
+def _visible_in_tree(index, stop, prefix, low, high, own_highs, mask_rows):
+    """A new key's position is its depth, and the mask must allow it too."""
+    new = tl.minimum(index, stop - 1) - prefix
+    position = tl.where(new < 0, index, tl.load(own_highs + new, mask=new >= 0, other=0) - 1)
+    position = tl.where(index < stop, position, -1)[None, :]
+    allowed = tl.load(mask_rows[:, None] + new[None, :], mask=new[None, :] >= 0, other=1)
+    return (allowed != 0) & (position >= low[:, None]) & (position < high[:, None])
+
+
+@triton.jit
+def _accumulate(sums, decay, weights, values):
+    updated = ()
+    for i in tl.static_range(len(sums)):
+        updated += (tl.dot(weights, values[i], sums[i] * decay[:, None], input_precision="ieee"),)
+    return updated
 
 
 @triton.jit(
     do_not_specialize=[
-        "table_stride", "mask_stride", "kv_heads", "group", "page_size", "page_magic", "page_shift",
+        "k_page_stride", "k_slot_stride", "v_page_stride", "v_slot_stride", "table_stride", "mask_stride",
+        "kv_heads", "group", "page_size", "page_magic", "page_shift",
         "has_sinks", "has_k_scale", "has_v_scale", "has_lse",
     ]
 )  # fmt: skip
@@ -62,136 +118,84 @@ def attend(
     v_page_stride, v_slot_stride, v_head_stride, v_stride,
     table_stride, mask_stride, kv_heads, group, page_size, page_magic, page_shift,
     scale, softcap, has_sinks, has_k_scale, has_v_scale, has_lse,
-    DK: tl.constexpr, DV: tl.constexpr,
-    DK_MAIN: tl.constexpr, DK_REST: tl.constexpr, DV_BLOCK: tl.constexpr,  # powers of two that cover DK and DV
-    V_IN_K: tl.constexpr,  # the values are the keys' first DK_MAIN channels, as in MLA
-    OPERAND: tl.constexpr, CAPPED: tl.constexpr, TREE: tl.constexpr,
-    ROWS: tl.constexpr, KEYS: tl.constexpr,
-    SWAPPED: tl.constexpr,  # keys take the long side of the tensor cores' tile, which few rows cannot fill
-    MODE: tl.constexpr,
+    DK: tl.constexpr, DV: tl.constexpr, OPERAND: tl.constexpr, CAPPED: tl.constexpr, TREE: tl.constexpr,
+    UNIT: tl.constexpr, OFFSET: tl.constexpr, SAME_STRIDES: tl.constexpr,
+    V_IN_K: tl.constexpr,  # the values are the keys' first parts, as in MLA
+    ROWS: tl.constexpr, KEYS: tl.constexpr, PART: tl.constexpr, APART: tl.constexpr,  # see `Tiling`
 ):  # fmt: skip
     head = (tl.program_id(0) % kv_heads).to(tl.int64)
     item = items + tl.program_id(0) // kv_heads * ITEM_FIELDS
-    request, first_row, rows = tl.load(item), tl.load(item + 1), tl.load(item + 2)
-    start, stop, prefix = tl.load(item + 3), tl.load(item + 4), tl.load(item + 5)
-    partial_row, split = tl.load(item + 6), tl.load(item + 7)
+    request, rows = tl.load(item + REQUEST), tl.load(item + ROW_COUNT)
+    start, stop = tl.load(item + START), tl.load(item + STOP)
+    first_row, prefix, first_token = tl.load(item + FIRST_ROW), tl.load(item + PREFIX), tl.load(item + FIRST_TOKEN)
     if rows == 0:
         return
 
     # Rows and keys past the end repeat the last one, so no load needs a mask and none meets junk.
-    row = first_row + tl.minimum(tl.arange(0, ROWS), rows - 1)
-    token, q_head = (row // group).to(tl.int64), head * group + row % group
-    low, high = tl.load(lows + token), tl.load(highs + token)
-    q_rows = q + token * q_token_stride + q_head * q_head_stride
-    q_main = _load_rows(q_rows, q_stride, 0, DK_MAIN, DK).to(OPERAND)
-    if DK_REST:
-        q_rest = _load_rows(q_rows, q_stride, DK_MAIN, DK_REST, DK).to(OPERAND)
+    token, q_head = _rows_of(first_row, rows, head, group, ROWS)
+    queries = _load_parts(q + token * q_token_stride + q_head * q_head_stride, q_stride, DK, PART, OPERAND)
     factor = scale * tl.load(k_scale + head, mask=has_k_scale != 0, other=1.0)
-    factor = factor / softcap if CAPPED else factor * LOG2E
-    if TREE:
-        own_mask = tree_mask + token * mask_stride
-        own_highs = highs + tl.load(item + 8)
-    clear_start, clear_stop = tl.max(low, 0), tl.minimum(tl.min(high, 0), stop)
+    if CAPPED:
+        inner, factor = factor / softcap, softcap
+
+    # Blocks inside [clear_start, clear_stop) need no mask. A positive factor can wait until after the mask and the
+    # maximum, and fuse with a subtraction; any other takes the masked path, which applies its sign.
+    low, high = tl.load(lows + token), tl.load(highs + token)
+    seen = tl.maximum(tl.minimum(high, stop) - low, 0).to(tl.uint32)
+    clear_start = tl.max(low, 0)
+    clear_stop = tl.where(factor > 0, tl.minimum(prefix if TREE else tl.min(high, 0), stop), 0)
+    sign, factor = tl.where(factor < 0, -1.0, 1.0), tl.maximum(tl.abs(factor) * LOG2E, 1e-37)
 
     pages = page_table + request.to(tl.int64) * table_stride
-    magic, shift = page_magic.to(tl.uint32), page_shift.to(tl.uint32)
     k_head, v_head = k_cache + head * k_head_stride, v_cache + head * v_head_stride
-    peak, total = tl.full([ROWS], LOWEST, tl.float32), tl.zeros([ROWS], tl.float32)
-    acc = tl.zeros([DV_BLOCK, ROWS] if SWAPPED else [ROWS, DV_BLOCK], tl.float32)
+    if SAME_STRIDES:
+        v_page_stride, v_slot_stride = k_page_stride, k_slot_stride
+    peak = tl.full([ROWS], LOWEST, tl.float32)
+    totals = tl.zeros([ROWS, KEYS if ROWS <= 16 else 1], tl.float32)  # with registers to spare, sum only at the end
+    sums = ()
+    for first in tl.static_range(0, DV, PART):
+        sums += (tl.zeros([ROWS, _part_size(first, DV, PART)], tl.float32),)
 
-    # MODE: bit 0 prefetch pages; bits 1-2: 0 always mask, 1 branch, 2 two loops
-    MASKING: tl.constexpr = MODE >> 1
-    for phase in tl.static_range(2 if MASKING == 2 else 1):
-        begin, end = start, stop
-        if MASKING == 2:
-            middle = tl.where(
-                (clear_start <= start) & (factor > 0), start + tl.maximum(clear_stop - start, 0) // KEYS * KEYS, start
-            )
-            if phase == 0:
-                end = middle
+    for block in range(start, stop, KEYS):
+        index = block + tl.arange(0, KEYS)
+        page, slot = _locate(tl.minimum(index, stop - 1), pages, page_size, page_magic, page_shift)
+        k_rows = _addresses(k_head, page, slot, k_page_stride, k_slot_stride, UNIT, OFFSET)
+        v_rows = _addresses(v_head, page, slot, v_page_stride, v_slot_stride, UNIT, OFFSET)
+        keys = _load_parts(k_rows, k_stride, DK, PART, OPERAND)
+        scores = _products(queries, keys, APART)
+        if CAPPED:
+            scores = _tanh(scores * inner)
+        if (block < clear_start) | (block + KEYS > clear_stop):
+            if TREE:
+                mask_rows = tree_mask + token * mask_stride
+                visible = _visible_in_tree(index, stop, prefix, low, high, highs + first_token, mask_rows)
             else:
-                begin = middle
-        if MODE & 1:
-            next_page = tl.load(pages + _page_of(tl.minimum(begin + tl.arange(0, KEYS), stop - 1), magic, shift))
-        for block in range(begin, end, KEYS):
-            index = block + tl.arange(0, KEYS)
-            key = tl.minimum(index, stop - 1)
-            column = _page_of(key, magic, shift)
-            if MODE & 1:
-                page = next_page.to(tl.int64)
-                next_page = tl.load(pages + _page_of(tl.minimum(index + KEYS, stop - 1), magic, shift))
-            else:
-                page = tl.load(pages + column).to(tl.int64)
-            slot = (key - column * page_size).to(tl.int64)
-            k_rows = k_head + (page * k_page_stride + slot * k_slot_stride)
-            k_main = _load_rows(k_rows, k_stride, 0, DK_MAIN, DK)
-            scores = _product(q_main, k_main, None, SWAPPED)
-            if DK_REST:
-                scores = _product(q_rest, _load_rows(k_rows, k_stride, DK_MAIN, DK_REST, DK), scores, SWAPPED)
-            if SWAPPED:
-                scores = tl.trans(scores)
-            if MASKING == 2 and phase == 0:
-                new_peak = tl.maximum(peak, tl.max(scores, 1) * factor)
-                weights = tl.exp2(scores * factor - new_peak[:, None])
-            else:
-                scores *= factor
-                if CAPPED:
-                    scores = _tanh(scores) * (softcap * LOG2E)
-                if TREE:
-                    new = key - prefix
-                    position = tl.where(new < 0, key, tl.load(own_highs + new, mask=new >= 0, other=0) - 1)
-                    allowed = tl.load(own_mask[:, None] + new[None, :], mask=new[None, :] >= 0, other=1) != 0
-                    position = tl.where(index < stop, position, -1)[None, :]
-                    scores = tl.where(
-                        allowed & (position >= low[:, None]) & (position < high[:, None]), scores, -float("inf")
-                    )
-                elif MASKING == 1:
-                    if (block < clear_start) | (block + KEYS > clear_stop):
-                        scores = tl.where(
-                            (index[None, :] >= low[:, None]) & (index[None, :] < tl.minimum(high, stop)[:, None]),
-                            scores,
-                            -float("inf"),
-                        )
-                else:
-                    scores = tl.where(
-                        (index[None, :] >= low[:, None]) & (index[None, :] < tl.minimum(high, stop)[:, None]),
-                        scores,
-                        -float("inf"),
-                    )
-                new_peak = tl.maximum(peak, tl.max(scores, 1))
-                weights = tl.exp2(scores - new_peak[:, None])
-            decay = tl.exp2(peak - new_peak)
-            peak, total = new_peak, total * decay + tl.sum(weights, 1)
-            if V_IN_K:
-                v = k_main
-            else:
-                v = _load_rows(v_head + (page * v_page_stride + slot * v_slot_stride), v_stride, 0, DV_BLOCK, DV)
-            if SWAPPED:
-                acc = tl.dot(
-                    tl.trans(v.to(OPERAND)), tl.trans(weights.to(OPERAND)), acc * decay[None, :], input_precision="ieee"
-                )
-            else:
-                acc = tl.dot(weights.to(OPERAND), v.to(OPERAND), acc * decay[:, None], input_precision="ieee")
+                visible = (index[None, :] - low[:, None]).to(tl.uint32) < seen[:, None]
+            scores = tl.where(visible, scores * sign, -float("inf"))
+        new_peak = tl.maximum(peak, tl.max(scores, 1) * factor)
+        weights, decay = tl.exp2(scores * factor - new_peak[:, None]), tl.exp2(peak - new_peak)
+        peak = new_peak
+        totals = totals * decay[:, None] + (weights if ROWS <= 16 else tl.sum(weights, 1)[:, None])
+        values = keys if V_IN_K else _load_parts(v_rows, v_stride, DV, PART, OPERAND)
+        sums = _accumulate(sums, decay, weights.to(OPERAND), values)
 
-    if SWAPPED:
-        acc = tl.trans(acc)
+    # Volatile, or these and all that follows from them would hold registers throughout the loop.
+    first_row, rows = tl.load(item + FIRST_ROW, volatile=True), tl.load(item + ROW_COUNT, volatile=True)
+    partial_row, split = tl.load(item + PARTIAL_ROW, volatile=True), tl.load(item + SPLIT, volatile=True)
+    token, q_head = _rows_of(first_row, rows, head, group, ROWS)
     sink = tl.load(sinks + q_head, mask=(has_sinks != 0) & (split == 0), other=-float("inf")) * LOG2E
     new_peak = tl.maximum(peak, sink)
     decay = tl.exp2(peak - new_peak)
-    total = total * decay + tl.exp2(sink - new_peak)
+    total = tl.sum(totals, 1) * decay + tl.exp2(sink - new_peak)
     gain = tl.where(total == 0, 0.0, decay / total) * tl.load(v_scale + head, mask=has_v_scale != 0, other=1.0)
-    acc *= gain[:, None]
-    row_lse = new_peak + tl.log2(total)
-
-    live = tl.arange(0, ROWS) < rows
-    channel = tl.arange(0, DV_BLOCK)[None, :]
+    row_lse, live = new_peak + tl.log2(total), tl.arange(0, ROWS) < rows
     if partial_row < 0:
         place = token * (kv_heads * group) + q_head
-        tl.store(out + place[:, None] * DV + channel, acc, mask=live[:, None] & (channel < DV))
+        _store_parts(out + place * DV, sums, gain, live, DV, PART)
         tl.store(lse + place, row_lse * LN2, mask=live & (has_lse != 0))
     else:
         place = (partial_row + tl.arange(0, ROWS)) * kv_heads + head
-        tl.store(partial_out + place[:, None] * DV + channel, acc, mask=live[:, None] & (channel < DV))
+        _store_parts(partial_out + place * DV, sums, gain, live, DV, PART)
         tl.store(partial_lse + place, row_lse, mask=live)
 
 
