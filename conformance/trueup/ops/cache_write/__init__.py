@@ -11,7 +11,7 @@ from trueup.ops._cases import TOKENS, SizedCase, Sketch, operation
 @dataclass(frozen=True, kw_only=True)
 class WriteCase(SizedCase):
     op: ClassVar = "cache_write"
-    SIZES: ClassVar = ("tokens", "kv_heads", "dk", "dv", "page_size")
+    SIZES: ClassVar = ("tokens", "kv_heads", "dk", "page_size")
     WORDS: ClassVar = {
         "kv_dtype": {None: "", **{name: f"an {name} cache" for name in FP8}},
         "scales": {"none": "", "tensor": "KV scales", "head": "KV scales that differ by head"},
