@@ -36,9 +36,8 @@ def _coverage(result: Result) -> str:
     judged = [record for record in result.records if record.verdict in ("pass", "fail")]
     failed = sum(record.verdict == "fail" for record in judged)
     place = f"emulated on {result.hardware}" if result.ran == "emulated" else f"on {result.hardware}"
-    parts = [
-        f"{len(judged):,} case{'s' * (len(judged) > 1)} in {result.dtype.replace(',', ', ')} {place}, {result.seconds:.1f} s"
-    ]
+    cases = f"{len(judged):,} case{'s' * (len(judged) > 1)}"
+    parts = [f"{cases} in {result.dtype.replace(',', ', ')} {place}, {result.seconds:.1f} s"]
     if result.suite == "attention":
         parts.append(f"up to {max(record.size for record in judged):,} keys")
     parts.append(f"{failed:,} failed" if failed else f"at most {result.used:.0%} of the error budget used")

@@ -121,7 +121,8 @@ def _variances(
     # Float32 sums over the keys, and a normaliser that may pass through a float32 LSE.
     summed = accumulation(block.seen) ** 2 + FAST_EXP**2 + (2 * U32 * block.lse) ** 2
 
-    moved = np.square(p * _weight_error(score_variance))
+    # No weight moves by more than 1. The cap lies well past that, and keeps the expansion below from cancelling.
+    moved = np.square(np.minimum(p * _weight_error(score_variance), 1e3))
     lost = _underflow(p, roundoff)
     on_squares = moved + (roundoff.weight**2 + roundoff.value**2 + summed) * np.square(p)
     on_squares += np.square(lost)
@@ -132,7 +133,7 @@ def _variances(
         squares += on_squares[..., keys] @ (part * part)
     rows = o.shape[1]
     # The sink is one more key, whose value is 0.
-    all_moved = moved.sum(-1, keepdims=True) + np.square(sink_weight * _weight_error(sink_variance))
+    all_moved = moved.sum(-1, keepdims=True) + np.square(sink_weight * _weight_error(sink_variance)).clip(max=1e6)
     out_variance = np.maximum(squares - 2 * o * values[:, :rows] + o * o * all_moved, 0)
     out_variance += (roundoff.output**2 + roundoff.value**2 + summed) * o * o
     out_variance += np.square(BOUNDED * values[:, rows:])
@@ -152,8 +153,11 @@ def _underflow(p: np.ndarray, roundoff: Roundoff) -> np.ndarray:
 
 
 def _weight_error(score_variance: np.ndarray) -> np.ndarray:
-    """The relative error of exp(s): sigma while that is small, and else the secant out to 3 sigma (7 deviations)."""
+    """The relative error of exp(s): sigma while that is small, and else a secant, since exp is convex.
+
+    A weight depends on the difference of two scores, whose errors multiply. 4.5 sigma is 7.5 deviations of that.
+    """
     sigma = np.sqrt(score_variance)
-    if sigma.max() < 0.03:
+    if sigma.max() < 0.02:
         return sigma
-    return np.expm1(np.minimum(3 * sigma, 60.0)) / 3
+    return np.expm1(np.minimum(4.5 * sigma, 200.0)) / 4.5

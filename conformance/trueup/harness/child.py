@@ -18,11 +18,18 @@ import sys
 import traceback
 from multiprocessing.connection import Connection
 
-import trueup.harness.judge  # noqa: F401
+import torch
+
+import trueup.cli
+import trueup.harness.judge
+import trueup.ops.attention.problem  # noqa: F401
 from trueup.draws import normal_quantiles
 from trueup.errors import CannotRun
+from trueup.hardware import prepare_process
 
 normal_quantiles()
+if torch.accelerator.current_accelerator() is None:  # this build of torch can only ever want the emulators
+    prepare_process("cpu")
 
 
 def serve(connection: Connection, log: str, environment: dict[str, str]) -> None:

@@ -16,7 +16,8 @@ class KnownFailure:
     reason: str
 
     def covers(self, result: Result, case: str) -> bool:
-        return self.target == result.target.lower() and _fits(result.id, self.item) and _fits(case, self.case)
+        target = result.target.rpartition(":")[2].lower()  # a function's file is named after the function alone
+        return self.target == target and _fits(result.id, self.item) and _fits(case, self.case)
 
 
 def _fits(text: str, pattern: str) -> bool:

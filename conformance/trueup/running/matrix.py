@@ -32,6 +32,7 @@ class Cell:
 class Machine:
     runner: tuple[str, ...]  # labels of its CI runner
     require: tuple[str, ...]  # prefixes of cell ids
+    shards: int  # how many such runners share its jobs
 
 
 @dataclass(frozen=True)
@@ -57,8 +58,10 @@ def read_matrix(path: Path) -> Matrix:
     machines = {}
     for name, table in document["machines"].items():
         where = f"{path}: machines.{name}"
-        entry = checked(table, where, {"require": list}, runner=[])
-        machine = Machine(tuple(names(entry["runner"], where)), tuple(names(entry["require"], where)))
+        entry = checked(table, where, {"require": list}, runner=[], shards=1)
+        if entry["shards"] < 1:
+            raise CannotRun(f"{where}: shards must be at least 1")
+        machine = Machine(tuple(names(entry["runner"], where)), tuple(names(entry["require"], where)), entry["shards"])
         if unknown := [prefix for prefix in machine.require if not any(cell.matches(prefix) for cell in cells)]:
             raise CannotRun(f"{where} requires {unknown[0]!r}, which begins no cell's hardware-backend-dtype-layout")
         machines[name.strip().lower()] = machine

@@ -36,7 +36,7 @@ class LargeWindowTooLong(Flash):
     """Windows of 4,096 keys or more hold one key more."""
 
     def in_window(self, request: Request, query: Tensor, key: Tensor, window: int) -> Tensor:
-        return key > query - window - (window >= 4096)
+        return key > query - (window + (window >= 4096))
 
 
 @WINDOW

@@ -36,10 +36,7 @@ def misread_keys(problem: AttentionProblem, precision: Precision, call: Call) ->
     read = readings > readings.max(initial=0) / 20
     if not read.any():
         return None
-    # One key's reading, unless the kernel also miscounts how many keys share the weight.
-    unit = census.marking(seen[:1]).expected(precision)["out"].value[token, head, 0]
-    if np.abs(readings / unit - np.rint(readings / unit)).max() > 0.05:
-        unit = np.percentile(readings[read], 25, method="lower")
+    unit = np.percentile(readings[read], 25, method="lower")  # what a key that is read once shows
     counts = np.rint(readings / unit)
     if counts.min() < 0 or np.abs(readings / unit - counts).max() > 0.2:
         return None  # the outputs are no sums of marks

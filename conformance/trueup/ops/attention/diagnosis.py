@@ -74,7 +74,8 @@ def _matching_mistakes(problem: AttentionProblem, outputs: Outputs, precision: P
         return []
     # Each request stays a decode, a prefill or an extend, so that the kernel takes the same path.
     requests = tuple(
-        (new if new < 2 else new + 9, keys + (9 if new > 1 or keys > new else 0)) for new, keys in problem.case.requests
+        (new if new < 2 else new + 37, keys + (37 if new > 1 or keys > new else 0))
+        for new, keys in problem.case.requests
     )
     larger = AttentionProblem(replace(problem.case, requests=requests, seed=problem.case.seed + 1))
     larger_outputs = call(larger)

@@ -1,0 +1,202 @@
+import json
+import os
+import runpy
+import signal
+import subprocess
+import sys
+import textwrap
+import time
+from pathlib import Path
+
+import pytest
+
+import trueup
+from trueup.harness.subject import Subject
+from trueup.reproducers import Reproducer
+
+EXAMPLES = Path(__file__).parents[1] / "examples"
+HEAD = """
+import ctypes, os, time, torch
+from trueup.faults.attention import Float32Eager
+
+def attention(q, k_cache, v_cache, page_table, q_lens, kv_lens, scale):
+    def right(k_cache=k_cache):
+        return Float32Eager(q, k_cache, v_cache, page_table, q_lens, kv_lens, scale)
+"""
+
+
+@pytest.fixture(autouse=True)
+def in_scratch_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def kernel(body, name="kernel.py"):
+    Path(name).write_text(HEAD + textwrap.indent(textwrap.dedent(body), "    "))
+    return f"{name}:attention"
+
+
+def check(target, **options):
+    return trueup.check(target, **{"budget": 1, "dtypes": ["bf16"]} | options)
+
+
+def command(*arguments):
+    return subprocess.run([sys.executable, *arguments], capture_output=True, text=True, check=False)
+
+
+def test_verdicts_json_and_reproducer():
+    good, bad = kernel("return right()", "gü te.py"), kernel("return right() * (1 + (len(q) > 2))")
+    done = command("-m", "trueup", "check", good, bad, "--budget=1", "--dtype=BFloat16", "--json=out.json")
+    passed, failed = json.loads(Path("out.json").read_text())["results"]
+    assert done.returncode == 1
+    assert (passed["target"], passed["verdict"], passed["findings"], passed["ran"]) == (good, "pass", [], "device")
+    assert passed["cases"] > 0
+    assert (failed["target"], failed["verdict"]) == (bad, "fail")
+    finding = failed["findings"][0]
+    assert "3 new tokens" in finding["summary"]
+
+    assert command(finding["reproducer"]).returncode == 1
+    assert command("-m", "trueup", "replay", f"{bad}::{finding['case']}").returncode == 1
+    kernel("return right()")
+    assert command("-m", "trueup", "replay", finding["reproducer"]).returncode == 0
+
+
+@pytest.mark.parametrize(
+    ("body", "kind", "words"),
+    [
+        ("return right()[None]", "shape", "wrong shape"),
+        ("return right().float()", "dtype", "torch.float32, not torch.bfloat16"),
+        ("return right().to('meta')", "device", "wrong device"),
+        ("return right(), None", "type", "a tuple of 2"),
+        ("out = right(); kv_lens += 1; return out", "mutation", "modifies its input kv_lens"),
+        ("raise KeyError('oops')", "exception", "KeyError: 'oops'"),
+        ("raise SystemExit(0)", "exception", "SystemExit"),
+    ],
+)
+def test_a_broken_contract_is_a_named_failure(body, kind, words):
+    finding = check(kernel(body), budget=0.2).findings[0]
+    assert finding.kind == kind
+    assert words in finding.summary
+
+
+@pytest.mark.parametrize(("death", "words"), [("ctypes.string_at(0)", "SIGSEGV"), ("os._exit(0)", "status 0")])
+def test_a_crash_loses_no_other_result(death, words):
+    result = check(kernel(f"if q.shape[2] == 80: {death}\nreturn right()"), budget=4)
+    verdicts = [record.verdict for record in result.records]
+    assert "pass" in verdicts[verdicts.index("fail") :]
+    assert words in result.findings[0].summary
+    assert result.findings[0].case == "attention:dk=80"
+
+
+def test_a_hang_fails_its_case_and_says_where():
+    result = check(kernel("while len(q_lens) > 3: pass\nreturn right()"), timeout=4, budget=20)
+    assert [record.verdict for record in result.records[-2:]] == ["pass", "fail"]
+    assert result.findings[0].kind == "hang"
+    assert "kernel.py" in result.findings[0].detail
+
+
+def test_killing_the_command_leaves_no_process():
+    target = kernel("open('pid', 'w').write(str(os.getpid())); os.rename('pid', 'started')\nwhile True: pass")
+    parent = subprocess.Popen([sys.executable, "-m", "trueup", "check", target])
+    while not Path("started").exists():
+        assert parent.poll() is None
+        time.sleep(0.1)
+    parent.send_signal(signal.SIGKILL)
+    parent.wait()
+    with pytest.raises(ProcessLookupError):
+        for _ in range(300):
+            os.kill(int(Path("started").read_text()), 0)
+            time.sleep(0.1)
+
+
+def test_a_fault_that_needs_history_gets_it_in_its_reproducer():
+    body = "attention.calls = getattr(attention, 'calls', 0) + 1\nreturn right() * (1 + (attention.calls == 2))"
+    (finding, *_) = check(kernel(body), budget=0.3).findings
+    assert "keeps state between calls" in finding.summary
+    assert len(Reproducer.read(Path(finding.reproducer)).history) == 1
+    assert command(finding.reproducer).returncode == 1
+
+
+def test_declining_everything_is_no_pass():
+    result = check(kernel("raise NotImplementedError('never')"), budget=0.2)
+    assert (result.verdict, result.cases) == ("unsupported", 0)
+    assert "never" in result.reason
+
+
+def test_declined_edge_cases_are_retried_in_a_shape_that_the_kernel_takes():
+    body = """
+    if k_cache.shape[1] != 128 or q.shape[2] != 128 or (q_lens != 1).any():
+        raise NotImplementedError('narrow')
+    return right() * (1 + (len(q_lens) > 256))
+    """
+    result = trueup.check(kernel(body), dtypes=["bf16"], failures=None)
+    assert result.verdict == "fail"
+    assert result.declined()["narrow"] > 0
+
+
+def test_a_kernel_that_converts_the_whole_pool_is_spared_the_huge_one():
+    result = trueup.check(kernel("return right(k_cache.float()) * (1 + (q.shape[2] == 192))"), failures=None)
+    assert any("whole pool" in reason for reason in result.declined())
+
+
+def test_undeclared_rounding_fails_with_advice_and_passes_once_declared():
+    target = "trueup.faults.attention:UndeclaredTf32"
+    assert "--precision tf32" in check(target, dtypes=["fp32"]).findings[0].summary
+    declared = check(target, dtypes=["fp32"], precision="TF32")
+    assert (declared.verdict, declared.precision) == ("pass", ("tf32",))
+
+
+@pytest.mark.parametrize(
+    ("source", "target", "words"),
+    [
+        ("", "absent.py:attention", "no such file"),
+        ("import no_such_library", "k.py:attention", "No module named 'no_such_library'"),
+        ("def attention(:", "k.py:attention", "SyntaxError"),
+        ("import os; os.abort()", "k.py:attention", "SIGABRT"),
+        ("def other(): pass", "k.py:attention", "it defines other"),
+        ("def attention(q, k, v): pass", "k.py:attention", "wrong signature"),
+        ("attention = 3", "k:attention", "not a function"),
+        ("", "k.py", "neither FILE.py:FUNCTION"),
+    ],
+)
+def test_a_target_that_will_not_load_is_an_error(source, target, words):
+    Path("k.py").write_text(source)
+    result = check(target)
+    assert result.verdict == "error"
+    assert words in result.reason
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [(["--device=cuda:99"], "is absent"), (["--dtype=int3"], "unknown dtype"), (["--op=x"], "'x'")],
+)
+def test_bad_options_exit_2_with_one_message(options, words):
+    done = command("-m", "trueup", "check", "torch", *options)
+    assert done.returncode == 2
+    assert words in done.stderr
+    assert "Traceback" not in done.stderr
+
+
+def test_a_triton_kernel_on_a_cpu_is_interpreted_and_reported_as_emulated():
+    result = check("triton")
+    assert (result.verdict, result.ran) == ("pass", "emulated")
+
+
+def test_the_sdpa_example_passes():
+    assert check(f"{EXAMPLES}/sdpa.py:attention").verdict == "pass"
+
+
+def test_a_summary_stays_a_comment_in_the_reproducer():
+    reproducer = Reproducer(Subject("it's.py:f"), "attention:window=2")
+    reproducer.write(Path("r.py"), 'coding: nope\r\nraise SystemExit\n"""\0')
+    assert runpy.run_path("r.py")["FAILURE"]["target"] == "it's.py:f"
+    assert Reproducer.read(Path("r.py")) == reproducer
+
+
+def test_a_reproducer_of_format_1_opens():
+    Path("r.py").write_text(
+        "FAILURE = {'version': 1, 'target': 'trueup.faults.attention:WindowTooLong', 'directory': '/gone',"
+        " 'device': 'cpu', 'precision': [], 'history': [], 'case': 'attention:requests=1/3,window=2'}"
+    )
+    done = command("-m", "trueup", "replay", "r.py")
+    assert done.returncode == 1
+    assert "is 0.457031, not -0.111533" in done.stdout

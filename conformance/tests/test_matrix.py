@@ -1,0 +1,168 @@
+import json
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from trueup.errors import CannotRun
+from trueup.result_files import read_run
+from trueup.results import Record, Result
+from trueup.running.known_failures import known_reason, read_known_failures
+from trueup.running.matrix import Cell, read_matrix
+
+ROOT = Path(__file__).parents[2]
+FAULTY = "trueup.faults.attention:WindowTooLong"
+MATRIX = f"""
+[[cells]]
+hardware = "cpu"
+backends = ["torch", "{FAULTY}"]
+dtypes = ["fp16"]
+
+[[cells]]
+hardware = "npu"
+backends = ["torch"]
+dtypes = ["fp16"]
+
+[machines.cpu]
+require = ["cpu-torch"]
+
+[machines.npu]
+require = ["npu"]
+"""
+
+
+@pytest.fixture(autouse=True)
+def in_scratch_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("matrix.toml").write_text(MATRIX)
+
+
+def python(*arguments):
+    return subprocess.run([sys.executable, *arguments], capture_output=True, text=True, check=False)
+
+
+def run(*options):
+    done = python("-m", "trueup", "run", "--matrix=matrix.toml", "--out=out", "-n1", *options)
+    return done.returncode, done.stdout
+
+
+def test_a_run_writes_its_files_and_separates_what_did_not_run():
+    status, output = run("-k", "torch and attention-strides", "--require=cpu", "-n2")
+    assert status == 0, output
+    assert {"results.json", "report.html", "junit.xml"} <= {path.name for path in Path("out").iterdir()}
+    assert {result.id: (result.verdict, result.ran) for result in read_run(Path("out")).results} == {
+        "cpu-torch-fp16-attention-strides": ("pass", "device"),
+        "npu-torch-fp16-attention-strides": ("unsupported", "not run"),
+    }
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        ["-m", "npu"],  # checks nothing
+        ["-k", "nothing_has_this_name"],
+        ["-k", "torch and attention-strides", "--require=npu"],
+        ["-k", "cpu-torch and attention-strides", "--require=npu"],  # the required cell is not even selected
+        ["--require=tpu"],
+        ["--shard=3/2"],
+    ],
+)
+def test_could_not_run_is_never_green(options):
+    assert run(*options)[0] == 2
+
+
+def test_a_known_failure_still_runs_and_no_longer_gates():
+    selection = ("-k", "WindowTooLong and (attention-window or attention-strides)")
+    status, output = run(*selection)
+    assert status == 1
+    assert "one key too long" in output
+
+    Path("known-failures").mkdir()
+    Path("known-failures/WindowTooLong.toml").write_text(
+        '[[failure]]\nitem = "*-window"\nreason = "off by one"\n[[failure]]\nitem = "*-strides"\nreason = "long fixed"'
+    )
+    status, output = run(*selection)
+    assert status == 0, output
+    assert "long fixed" in output
+    assert [result.verdict for result in read_run(Path("out")).results if result.known == "off by one"] == ["fail"]
+
+
+def test_a_known_failure_covers_only_its_own_cases():
+    Path("torch.toml").write_text('[[failure]]\nitem = "cpu-*"\ncase = "*pool=huge*"\nreason = "32 bits"')
+    Path("matrix.toml").unlink()
+    known = read_known_failures(Path())
+    result = Result("torch", "fail", records=[Record("attention:pool=huge", "fail")])
+    assert known_reason(result, known) == "32 bits"
+    result.records.append(Record("attention:window=2", "fail"))
+    assert known_reason(result, known) == ""
+
+
+def test_shards_cover_every_job_once():
+    def collected(*options):
+        suites = ("--pyargs", "trueup.suites.test_kernels", "--trueup-matrix=matrix.toml")
+        return [line for line in python("-m", "pytest", *suites, "--co", "-q", *options).stdout.split() if "::" in line]
+
+    shards = [collected(f"--trueup-shard={index}/2") for index in (1, 2)]
+    assert all(shards)
+    assert sorted(shards[0] + shards[1]) == sorted(collected())
+
+
+def test_a_user_runs_the_suites_from_their_own_pytest():
+    Path("test_mine.py").write_text(
+        "import trueup\nfrom trueup.faults.attention import WindowTooLong\n"
+        "def mine(q, k_cache, v_cache, page_table, q_lens, kv_lens, scale, window):\n"
+        "    return WindowTooLong(q, k_cache, v_cache, page_table, q_lens, kv_lens, scale, window=window)\n"
+        "test_mine = trueup.kernel_tests(mine, dtypes='float16', hardware=['cpu', 'npu'])\n"
+    )
+    done = python("-m", "pytest", "-m", "fp16 and attention", "-k", "window or strides", "-q")
+    assert done.returncode == 1
+    assert "1 failed, 1 passed, 2 skipped" in done.stdout
+    assert "test_mine[cpu-mine-fp16-attention-window]" in done.stdout
+    assert python("-m", "pytest", "-m", "npu").returncode == 2
+
+
+def test_the_plugin_imports_nothing_heavy_into_other_runs():
+    Path("test_other.py").write_text(
+        "import sys\ndef test_light():\n    assert 'trueup.plugin' in sys.modules\n"
+        "    assert not {'torch', 'numpy', 'rich', 'trueup.running'} & sys.modules.keys()\n"
+    )
+    assert python("-m", "pytest").returncode == 0
+
+
+def test_a_matrix_as_people_save_it():
+    clean = read_matrix(Path("matrix.toml"))
+    text = MATRIX.replace('"cpu"', '" CPU"').replace('["fp16"]', '"Float16"').replace("hardware", "Hardware")
+    Path("matrix.toml").write_bytes(text.replace("\n", "\r\n").encode("utf-8-sig"))
+    assert read_matrix(Path("matrix.toml")) == clean
+    assert clean.required(["NPU"]) == {Cell("npu", "torch", "fp16")}
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "cause"),
+    [
+        ("dtypes", "dtype", "unknown or repeated key 'dtype'"),
+        ("fp16", "fp17", "unknown dtype 'fp17'"),
+        ('"npu"\n', '"tpu"\n', "unknown hardware 'tpu'"),
+        ("cpu-torch", "cpu-troch", "begins no cell"),
+        ('["torch"]', "[]", "needs backends"),
+        ('["torch"]', "[1]", "names in quotes"),
+        ('"cpu"', "cpu", "line 3"),
+    ],
+)
+def test_a_bad_matrix_names_its_cause(old, new, cause):
+    Path("matrix.toml").write_text(MATRIX.replace(old, new))
+    with pytest.raises(CannotRun, match=cause):
+        read_matrix(Path("matrix.toml"))
+
+
+def test_the_workflow_gets_a_job_for_each_machine_of_the_matrix():
+    jobs = json.loads(python("-m", "trueup", "matrix", "--github").stdout)["include"]
+    assert {job["machine"] for job in jobs} == read_matrix(ROOT / "ci/matrix.toml").machines.keys()
+
+
+@pytest.mark.skipif(not shutil.which("actionlint"), reason="actionlint is not installed")
+def test_actionlint_accepts_the_workflow():
+    done = subprocess.run(["actionlint", ".github/workflows/ci.yml"], cwd=ROOT, capture_output=True, check=False)
+    assert done.returncode == 0, done.stdout
