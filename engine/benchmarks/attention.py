@@ -1,6 +1,6 @@
 """Time paged attention on a GPU, beside whichever peers can be imported. docs/performance.md gives the method.
 
-Usage: python engine/benchmarks/attention.py [--untuned] [--match TEXT]
+Usage: python engine/benchmarks/attention.py [--other-shapes] [--match TEXT]
 """
 
 import argparse
@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from trueup_engine.backends import AttentionSpec, Backend, Buffers, Ragged, load_backend
+from trueup_engine.backends import AttentionSpec, Buffers, Ragged, load_backend
 
 CALLS_PER_GRAPH, REPLAYS = 8, 15
 BYTES_IN_ROTATION = 200 << 20  # four times an H100's L2 cache
@@ -48,7 +48,7 @@ class Workload:
         return 2 * int(seen.sum()) * self.q_heads * (self.dk + self.dv)
 
 
-TUNED = (
+HEADLINE = (
     Workload("decode 1 x 32768", (32768,)),
     Workload("decode 16 x 4096", (4096,) * 16),
     Workload("decode 64 x 4096", (4096,) * 64),
@@ -61,7 +61,7 @@ TUNED = (
     Workload("prefill 16 x 1024", (1024,) * 16, queries=1024),
     Workload("extend 8 x 512 on 4096", (4608,) * 8, queries=512),
 )
-UNTUNED = (
+OTHER_SHAPES = (
     Workload("decode 1 x 300", (300,)),
     Workload("decode 70 x 3000, group 7", (3000,) * 70, q_heads=28, kv_heads=4),
     Workload("decode 40 x 2000, group 1", (2000,) * 40, kv_heads=32),
@@ -71,6 +71,8 @@ UNTUNED = (
     Workload("prefill 4 x 3000, heads of 64", (3000,) * 4, queries=3000, dk=64, dv=64),
     Workload("prefill 2 x 3000, heads of 256", (3000,) * 2, queries=3000, q_heads=16, dk=256, dv=256),
     Workload("prefill 1 x 8192, window 1024", (8192,), queries=8192, window=1024),
+    Workload("prefill 2 x 2048, heads of 96, group 3", (2048,) * 2, queries=2048, q_heads=24, dk=96, dv=96),
+    Workload("decode 35 x 1500, heads of 80, pages of 48", (1500,) * 35, dk=80, dv=80, page_size=48),
     Workload("extend 32 x 8 on 4096", (4104,) * 32, queries=8),
 )
 
@@ -115,11 +117,11 @@ class Inputs:
         return AttentionSpec(*shape, self.q.dtype, load.kv_dtype, self.q.device, self.scale, window=load.window)
 
 
-def ours(x: Inputs, backend: Backend | None = None) -> Call:
-    """With static buffers, as the engine replays it."""
-    chosen = backend or load_backend("triton")
-    plan = chosen.plan(x.spec(), x.batch, Buffers(x.q.device, static=True))
-    return lambda: chosen.run(plan, x.q, x.k, x.v)[0]
+def ours(x: Inputs) -> Call:
+    """As the engine runs it: decoding with the padded grids of static buffers, and the rest without."""
+    backend = load_backend("triton")
+    plan = backend.plan(x.spec(), x.batch, Buffers(x.q.device, static=x.load.queries == 1))
+    return lambda: backend.run(plan, x.q, x.k, x.v)[0]
 
 
 def sglang(x: Inputs) -> Call:
@@ -197,7 +199,7 @@ def ceilings() -> tuple[float, float]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--untuned", action="store_true", help="time shapes that the tiles were not tuned for")
+    parser.add_argument("--other-shapes", action="store_true", help="time other head, group and page sizes")
     parser.add_argument("--match", default="", help="only workloads with this text in their name")
     arguments = parser.parse_args()
     if not torch.cuda.is_available():
@@ -207,7 +209,7 @@ def main() -> None:
     print(f"{torch.cuda.get_device_name()}: copy {bandwidth / 1e3:.0f} GB/s, bf16 product {rate / 1e6:.0f} TFLOP/s\n")
     print("| Workload | trueup, µs | Share of limit | SGLang Triton, µs | FA3, µs |\n|---|---|---|---|---|")
     ratios: dict[str, list[float]] = {}
-    for load in UNTUNED if arguments.untuned else TUNED:
+    for load in OTHER_SHAPES if arguments.other_shapes else HEADLINE:
         if arguments.match not in load.name:
             continue
         sets, cells = data_sets(load), []

@@ -76,7 +76,8 @@ def _splits(blocks: np.ndarray, lanes: int, least: int) -> np.ndarray:
     """
     splits = blocks * lanes // max(1, blocks.sum())
     last_wave = np.argsort(blocks, kind="stable")[: len(blocks) % lanes]
-    splits[last_wave] = blocks[last_wave] * lanes // max(1, blocks[last_wave].sum())
+    if len(last_wave) and 2 * blocks[last_wave[-1]] > blocks.max():  # else it is too short to matter
+        splits[last_wave] = blocks[last_wave] * lanes // blocks[last_wave].sum()
     return np.maximum(np.minimum(splits, blocks // least), 1)
 
 
