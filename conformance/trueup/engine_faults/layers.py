@@ -117,6 +117,10 @@ def _up_before_gate(x: Tensor, weight: Any, bias: Tensor | None) -> Tensor:
     return out.roll(out.shape[-1] // 2, -1)
 
 
+def _gelu(x: Tensor, activation: str) -> Tensor:
+    return portable.gated_activation(x, "gelu")
+
+
 def _summed_in_dtype(x: Tensor, weight: Any, bias: Tensor | None) -> Tensor:
     columns = portable.linear(torch.eye(x.shape[-1], dtype=x.dtype), weight)  # the weight may be packed
     out = x.new_zeros(len(x), columns.shape[1])
@@ -166,7 +170,7 @@ LAYER_FAULTS = (
     LayerFault("layers-swapped", _WEIGHTS, "two layers have each other's down projection",
                "qwen3", 0, "down_proj", _swapped_layers),
     LayerFault("wrong-activation", _OPTION, "GELU in place of SiLU",
-               "llama", 1, "activation", _with_arguments("mlp", "gated_activation", lambda **_: {"activation": "gelu"})),
+               "llama", 1, "activation", _with_op("mlp", gated_activation=_gelu)),
     LayerFault("sum-in-bf16", _PRECISION, "a projection keeps its running sum in bf16",
                "llama", 1, "o_proj", _with_op("mixer.o_proj", linear=_summed_in_dtype)),
     LayerFault("residual-dropped", _WIRING, "the residual around attention is dropped",

@@ -11,6 +11,7 @@ from trueup.budgets.model import Formats
 from trueup.errors import CannotRun
 from trueup.hardware import prepare_process
 from trueup.harness.kernel import Breach, Declined
+from trueup.precision import STANDARD
 from trueup.results import Finding, Record, Result
 from trueup.tiny import write_tiny
 from trueup.verifying.driving import Driver
@@ -21,6 +22,7 @@ from trueup.verifying.recording import Misscheduled, Recording
 from trueup.verifying.rounded import rounded_model
 from trueup.verifying.workload import Transcript
 from trueup_engine import Engine, EngineError, Trace
+from trueup_engine.backends import BUILT_IN, default_backend
 from trueup_engine.kernels import interpreter
 from trueup_engine.options import choose_device
 from trueup_reference import ModelError
@@ -47,17 +49,19 @@ def progress(
     result = plan.blank_result()
     stage = Stage("loading")
     try:
-        plan = replace(plan, device=str(choose_device(plan.device)))
+        device = choose_device(plan.device)
+        plan = replace(plan, device=str(device), backend=plan.backend or default_backend(device))
         driver = Driver.of(plan, _checkpoint(plan, scratch), make_engine)
         for stage in _Checks(driver, scratch, result).run():
             yield stage, result
     except Declined as error:
-        result.records, result.reason = [], str(error)
+        advice = "; --dtype chooses another" if result.dtype == "fp32" else ""
+        result.reason = f"declined{result.dtype and f' in {result.dtype}'}: {error}{advice}"
     except Breach as breach:
         result.findings.append(Finding(f"In {stage.activity}, the engine {breach}.", breach.kind, detail=breach.detail))
     except (EngineError, ModelError) as error:
         raise CannotRun(str(error)) from None
-    if interpreter.has_run():
+    if interpreter.has_run() and plan.backend != "torch":  # the process may have served another backend before
         result.ran = "emulated"
     result.conclude()
     yield None, result
@@ -107,12 +111,10 @@ class _Checks:
         result = self.result
         result.hardware, result.ran, result.precision = engine.device.type, "device", tuple(sorted(formats.precision))
         result.dtype = formats.dtype if formats.kv_dtype == formats.dtype else f"{formats.dtype}+{formats.kv_dtype}"
-        longest = max(len(request.prompt) for request in self.driver.workload(engine).requests)
+        longest = self.driver.longest_prompt(engine)
         graphs = "static graph buffers" if engine.device.type == "cpu" else "CUDA graphs"
-        backend = self.driver.plan.backend or engine.runner.decode_backend.name
-        result.notes.append(
-            f"backend {backend}, {graphs if engine.replay else 'no graphs'}, prompts of up to {longest:,} tokens"
-        )
+        settings = f"backend {self.driver.plan.backend}", graphs if engine.replay else "no graphs"
+        result.notes.append(f"{', '.join(settings)}, prompts of up to {longest:,} tokens")
         windows = [group.retention.window or 0 for group in engine.cache.groups]
         if max(windows) >= longest:
             result.notes.append(
@@ -138,16 +140,24 @@ class _Checks:
             self._add(comparison.records(), comparison.findings(), comparison.sensitivity())
 
     def _in_float32(self) -> Stages:
-        """Check (a). Many kernels exist only in 16 bits, and refuse float32 with whatever exception they like."""
-        try:
-            transcripts, formats = yield from self._send_in_float32(self.driver)
-        except (Declined, Breach) as refusal:
-            if self.driver.backend == "torch":
-                raise
-            self.result.notes.append(f"(a) ran on the torch backend, because this one cannot run fp32: {refusal}")
-            portable = replace(self.driver, backend="torch", precision=frozenset())
-            transcripts, formats = yield from self._send_in_float32(portable)
-        yield from self._compare("(a)", transcripts, formats)
+        """Check (a). Many kernels exist only in 16 bits, and others' refuse float32 with any exception they like."""
+        own = replace(self.driver, model=self.folder)
+        ours = any(entry.name == own.backend for entry in BUILT_IN)
+        drivers = [own] if own.backend == "torch" else [own, replace(own, backend="torch", precision=STANDARD)]
+        reasons: list[str] = []
+        for driver in drivers:
+            try:
+                transcripts, formats = yield from self._send_in_float32(driver)
+            except (Declined, Breach) as refusal:
+                if isinstance(refusal, Breach) and (ours or reasons):
+                    raise
+                reasons.append(str(refusal))
+                continue
+            if reasons:
+                self.result.notes.append(f"(a) ran on the torch backend, as this one cannot run fp32: {reasons[0]}")
+            yield from self._compare("(a)", transcripts, formats)
+            return
+        self.result.records.append(Record("(a)", "declined", note=f"(a) could not run in fp32: {reasons[-1]}"))
 
     def _send_in_float32(self, driver: Driver) -> Generator[Stage, None, tuple[dict[int, Transcript], Formats]]:
         yield Stage("loading the model in fp32")

@@ -5,7 +5,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from trueup.budgets.model import Formats
+from trueup.draws import Draws
 from trueup.dtypes import FP8, canonical
 from trueup.errors import CannotRun
 from trueup.harness.kernel import Breach, Declined, contract_errors
@@ -14,7 +17,7 @@ from trueup.harness.targets import load_target, named_options
 from trueup.ops import load_operation
 from trueup.precision import Precision, parse_precision
 from trueup.verifying.plan import Plan, Stage
-from trueup.verifying.workload import LEAST_TOKENS, Transcript, Workload, design, step_tokens
+from trueup.verifying.workload import LEAST_TOKENS, Request, Transcript, design, step_tokens
 from trueup_engine import Completion, Engine, Unsupported
 
 MOST_TOKENS = 32_768
@@ -64,21 +67,30 @@ class Driver:
                 step_tokens=step_tokens(self._longest),
                 graphs=plan.device == "cpu" or None,  # on a GPU they are on if the backend can be captured
             )
-        except Unsupported as error:
+        except (Unsupported, torch.OutOfMemoryError) as error:
             raise Declined(str(error)) from None
 
     def formats(self, engine: Engine) -> Formats:
         return Formats(canonical(str(engine.dtype)), canonical(str(engine.kv_dtype)), self.precision)
 
-    def workload(self, engine: Engine) -> Workload:
+    def longest_prompt(self, engine: Engine) -> int:
+        longest = min(self._longest, engine.spec.context_length - _ROOM)
+        if longest < max(LEAST_TOKENS, self.plan.page_size + 3):
+            raise CannotRun(
+                f"a context of {engine.spec.context_length} tokens is too short, with pages of {self.plan.page_size}"
+            )
+        return longest
+
+    def workload(self, engine: Engine, activity: str) -> tuple[Request, ...]:
+        """Each run has the same shapes and its own tokens, so what an earlier one left in memory is never right."""
         codec = engine.intake.codec
         encode = (lambda text: codec.tokenizer.encode(text).ids) if codec else None
-        longest = min(self._longest, engine.spec.context_length - _ROOM)
-        return design(engine.spec.vocab_size, encode, longest, self.plan.page_size, self.plan.seed)
+        draws = Draws(self.plan.seed, activity)
+        return design(engine.spec.vocab_size, encode, self.longest_prompt(engine), self.plan.page_size, draws)
 
     def send(self, engine: Engine, activity: str) -> Generator[Stage, None, dict[int, Transcript]]:
         """By request id. Yields before each step. Raises `Declined` or `Breach` if a step raises."""
-        requests = self.workload(engine).requests
+        requests = self.workload(engine, activity)
         # Vendor libraries compile for minutes on a first call.
         patience = max(30.0, 5.0 * len(engine.spec.layers)) if engine.device.type == "cpu" else 300.0
         engine.evict()

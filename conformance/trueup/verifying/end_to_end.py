@@ -1,6 +1,7 @@
 """Checks (a) and (c): log-probabilities inside the envelope of honest rounding. They need only transcripts."""
 
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -67,8 +68,9 @@ class Comparison:
 
 
 def compare(check: str, model: Model, transcripts: Sequence[Transcript], formats: Formats, seed: int) -> Comparison:
-    """The reference is fed the tokens that the engine chose. At most two runs' logits are in memory at once."""
+    """The reference is fed the tokens that the engine chose."""
 
+    @np.errstate(all="ignore")  # a dtype may overflow
     def logits(observer: Observer) -> list[np.ndarray]:
         observers = [partial(_scored_rows, observer, each.scored_from) for each in transcripts]
         return model.logits_of_each([each.tokens for each in transcripts], observers)
@@ -77,8 +79,10 @@ def compare(check: str, model: Model, transcripts: Sequence[Transcript], formats
         rows = (pair for each in zip(of, exact, strict=True) for pair in zip(*each, strict=True))
         return np.array([_rms(_logprobs(actual) - _logprobs(right)) for actual, right in rows])
 
-    exact, random = logits(Call.compute), np.random.default_rng(seed)
-    emulated = [errors(logits(lambda call: emulated_call(call, formats, random))) for _ in range(RUNS)]
+    noisy = [partial(emulated_call, formats=formats, random=each) for each in np.random.default_rng(seed).spawn(RUNS)]
+    with ThreadPoolExecutor() as pool:
+        exact, *others = pool.map(logits, [Call.compute, *noisy])
+    emulated = list(map(errors, others))
     actual = np.nan_to_num(errors([each.logits for each in transcripts]), nan=np.inf, posinf=np.inf)
     ends = np.cumsum([len(each.logits) for each in transcripts])[:-1]
     return Comparison(check, formats, transcripts, np.split(actual, ends), np.split(envelope(np.array(emulated)), ends))

@@ -30,12 +30,6 @@ class Request:
 
 
 @dataclass(frozen=True)
-class Workload:
-    requests: tuple[Request, ...]
-    step_tokens: int
-
-
-@dataclass(frozen=True)
 class Transcript:
     """One request as it ran."""
 
@@ -60,15 +54,14 @@ def step_tokens(longest: int) -> int:
 
 
 def design(
-    vocabulary: int, encode: Callable[[str], list[int]] | None, longest: int, page_size: int, seed: int
-) -> Workload:
+    vocabulary: int, encode: Callable[[str], list[int]] | None, longest: int, page_size: int, draws: Draws
+) -> tuple[Request, ...]:
     """Five requests that overlap.
 
     The long prompt is chunked while the short one decodes. A third decodes across a page's edge. The fourth starts
     like the long one, and parts from it within a page. The last arrives when others have left their pages dirty. The
     batch of decoding requests shrinks and grows again, so graphs are replayed with padding and with new contents.
     """
-    draws = Draws(seed, "prompts")
 
     def noise(count: int) -> list[int]:
         return draws.integers(vocabulary, count).tolist()
@@ -85,11 +78,10 @@ def design(
 
     long = prompt(longest)
     shared = max(1, min(32, longest // 2) // page_size) * page_size
-    requests = (
+    return (
         Request("the short request", prompt(5), arrival=0, new_tokens=7),
         Request("the long request", long, arrival=0, new_tokens=9, scored_from=max(0, longest - 160)),
         Request("the request at a page's edge", prompt(15), arrival=1, new_tokens=6),
         Request("the request with a cached prefix", long[: shared + 3] + noise(6), 4, new_tokens=6, scored_from=shared),
         Request("the late request", noise(1), arrival=9, new_tokens=3),
     )
-    return Workload(requests, step_tokens(longest))

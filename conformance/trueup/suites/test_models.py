@@ -1,0 +1,53 @@
+"""A tiny checkpoint of every family, through `trueup verify`'s checks."""
+
+from collections.abc import Iterable, Iterator
+
+import pytest
+
+from trueup.errors import Unavailable
+from trueup.results import Result
+from trueup.running.jobs import Job, Settings
+from trueup.running.lab import Lab
+from trueup.running.matrix import DTYPES, Cell
+from trueup.tiny import FAMILIES
+from trueup.verifying.plan import TINY, Plan
+from trueup.verifying.supervising import add_reproducer
+
+# By (profile, emulated): the longest prompt of each run. Past 256 tokens, a page table outgrows the smallest graph's.
+TOKENS = {
+    ("quick", False): (160,),
+    ("quick", True): (40,),
+    ("full", False): (40, 160, 250, 1100),
+    ("full", True): (160,),
+}
+
+
+def jobs(cells: Iterable[Cell], settings: Settings) -> Iterator[Job]:
+    return (Job(cell, "models", family) for cell in cells for family in FAMILIES)
+
+
+@pytest.mark.trueup_jobs(source=jobs)
+def test_model(trueup_job: Job, trueup_lab: Lab, request: pytest.FixtureRequest) -> None:
+    cell, family, settings = trueup_job.cell, trueup_job.group, trueup_lab.settings
+
+    def work(result: Result, device: str) -> None:
+        if device.startswith("npu"):
+            raise Unavailable("the engine does not run on an NPU")
+        emulated = device.partition(":")[0] != cell.hardware
+        # Every family runs in some dtype, and every dtype with some family.
+        turn = (list(FAMILIES).index(family) - DTYPES.index(cell.dtype)) % min(len(FAMILIES), len(DTYPES))
+        if emulated and turn and not settings.thorough:
+            raise Unavailable("under emulation, the quick profile takes a sample of the families")
+        for tokens in TOKENS[settings.profile, emulated]:
+            plan = Plan(
+                TINY + family, device, cell.dtype, None, cell.target, cell.layout, tokens=tokens, seed=settings.seed
+            )
+            if found := trueup_lab.isolated(result, device, "trueup.verifying.checks:verify_here", plan):
+                result.records += [each._replace(case=f"{tokens} tokens: {each.case}") for each in found.records]
+                result.findings, result.notes, result.by_layer = found.findings, found.notes, found.by_layer
+                result.ran, result.reason, result.precision = found.ran, found.reason, found.precision
+            if result.findings:
+                add_reproducer(result, plan, settings.failures)
+                return
+
+    trueup_lab.run(request.node, trueup_job, work)
