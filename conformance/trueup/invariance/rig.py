@@ -1,0 +1,66 @@
+"""The models and engines that the properties run on."""
+
+import pkgutil
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from safetensors.numpy import load_file, save_file
+
+from trueup.budgets.model import Formats
+from trueup.errors import Unavailable
+from trueup.harness.subject import Subject
+from trueup.harness.targets import load_target
+from trueup.invariance import Setup
+from trueup.precision import parse_precision
+from trueup.tiny import write_tiny
+from trueup_engine import Engine, Unsupported
+from trueup_engine.backends import Backend, FunctionBackend, load_backend
+
+
+class Rig:
+    """Keeps its checkpoints in `folder`. Each has a full-attention layer and then a sliding-window one."""
+
+    def __init__(self, setup: Setup, folder: Path) -> None:
+        self.setup = setup
+        self._folder = folder
+        subject = Subject(setup.backend)
+        function = load_target(subject)  # says why, if there is no such backend or it is not installed
+        self.backend = load_backend(subject.target) if subject.is_backend else FunctionBackend(function)
+        dtype, kv_dtype = ("bf16", "e4m3") if setup.dtype == "fp8" else (setup.dtype, setup.dtype)
+        self.formats = Formats(dtype, kv_dtype, parse_precision(getattr(function, "precision", ())))
+
+    def checkpoint(self, window: int, *, exact: bool = False) -> Path:
+        folder = self._folder / f"{window}-{exact}"
+        if not folder.exists():
+            settings = {"rms_norm_eps": 1e-30} if exact else {}
+            write_tiny("qwen2", folder, 0, sliding_window=window, tie_word_embeddings=False, **settings)
+            (folder / "tokenizer.json").unlink()
+            if exact:
+                _make_exact(folder / "model.safetensors")
+        return folder
+
+    def engine(self, checkpoint: Path, backend: Backend, **options: Any) -> Engine:
+        if not self.setup.device.startswith(("cpu", "cuda")):
+            raise Unavailable(f"the engine does not run on {self.setup.device}")
+        engine_class, formats = pkgutil.resolve_name(self.setup.engine), self.formats
+        try:
+            return engine_class(checkpoint, self.setup.device, formats.dtype, formats.kv_dtype, backend, **options)
+        except Unsupported as error:
+            raise Unavailable(str(error)) from None
+
+
+def _make_exact(file: Path) -> None:
+    """Logits that no order of summation changes, in any dtype, so that sampled tokens can be compared exactly.
+
+    The layers add zero to an embedding of +-1, whose norm is 1. The head is +-1/8, so each partial sum is a multiple
+    of 1/8 of at most 16, which bf16 holds.
+    """
+    tensors = load_file(file)
+    for name, tensor in tensors.items():
+        if ".o_proj." in name or ".down_proj." in name:
+            tensor[:] = 0
+    tensors["model.norm.weight"][:] = 1
+    for name, size in (("model.embed_tokens.weight", 1), ("lm_head.weight", 1 / 8)):
+        tensors[name][:] = np.copysign(size, tensors[name])
+    save_file(tensors, file)

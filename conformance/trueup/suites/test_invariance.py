@@ -1,0 +1,42 @@
+"""Every backend inside the engine: a request's result depends on nothing else, and the cache loses nothing."""
+
+from collections.abc import Iterable, Iterator
+
+import pytest
+
+from trueup.errors import Unavailable
+from trueup.invariance import PROPERTY_NAMES, SHARPEST, STATE_MACHINE, SUITE, Effort, Setup
+from trueup.results import SINGLE_RANK, Result
+from trueup.running.jobs import Job, Settings
+from trueup.running.lab import Lab
+from trueup.running.matrix import Cell
+
+
+def jobs(cells: Iterable[Cell], settings: Settings) -> Iterator[Job]:
+    for cell in cells:
+        if cell.layout == SINGLE_RANK and cell.hardware in ("cpu", "cuda"):  # where the engine runs
+            yield from (Job(cell, SUITE, group) for group in _groups(cell))
+
+
+def _groups(cell: Cell) -> list[str]:
+    groups = list(PROPERTY_NAMES)
+    if (cell.hardware, cell.target) == ("cuda", "torch"):
+        groups.remove("graph-padding")  # it cannot be captured
+    # The state machine brings its own backend, and depends on no dtype.
+    return groups + [STATE_MACHINE] * ((cell.hardware, cell.target, cell.dtype) == ("cpu", "torch", SHARPEST))
+
+
+@pytest.mark.trueup_jobs(source=jobs)
+def test_invariance(trueup_job: Job, trueup_lab: Lab, request: pytest.FixtureRequest) -> None:
+    cell, settings = trueup_job.cell, trueup_lab.settings
+
+    def work(result: Result, device: str) -> None:
+        emulated = device.partition(":")[0] != cell.hardware
+        if emulated and not settings.thorough and cell.dtype != SHARPEST and trueup_job.group != "combined":
+            raise Unavailable(f"the quick profile emulates this property only in {SHARPEST}")
+        effort = Effort.of(settings.profile, cell.dtype, settings.seed, emulated=emulated)
+        arguments = Setup(cell.target, cell.dtype, device), trueup_job.group, effort, settings.failures
+        if checked := trueup_lab.isolated(result, device, "trueup.invariance.search:check_group", *arguments):
+            result.records, result.findings, result.notes = checked.records, checked.findings, checked.notes
+
+    trueup_lab.run(request.node, trueup_job, work)
