@@ -41,10 +41,10 @@ def random_prompts(rng: random.Random, lengths: list[int]) -> Tokens:
     return [[rng.randrange(10, 10000) for _ in range(length)] for length in lengths]
 
 
-def timed(work: Callable[[], Tokens]) -> tuple[float, Tokens]:
-    start = time.perf_counter()
+def timed(work: Callable[[], Tokens], clock: Callable[[], float] = time.perf_counter) -> tuple[float, Tokens]:
+    start = clock()
     result = work()
-    return time.perf_counter() - start, result
+    return clock() - start, result
 
 
 def run_engine(engine: Engine, prompts: Tokens, outputs: list[int], temperature: float = 0.0) -> Tokens:
@@ -53,7 +53,7 @@ def run_engine(engine: Engine, prompts: Tokens, outputs: list[int], temperature:
     return [completion.token_ids for completion in engine.generate(prompts, params)]
 
 
-def cpu(repeats: int) -> None:
+def cpu(repeats: int, clock: Callable[[], float]) -> None:
     from transformers import AutoModelForCausalLM
 
     peer = AutoModelForCausalLM.from_pretrained(SMOL, dtype=torch.float32)
@@ -71,8 +71,8 @@ def cpu(repeats: int) -> None:
             prompts, count = random_prompts(rng, lengths), 64
             ours, theirs = [], []
             for _ in range(repeats):
-                seconds, tokens = timed(partial(run_engine, engine, prompts, [count] * len(prompts)))
-                peer_seconds, peer_tokens = timed(partial(run_peer, prompts, count))
+                seconds, tokens = timed(partial(run_engine, engine, prompts, [count] * len(prompts)), clock)
+                peer_seconds, peer_tokens = timed(partial(run_peer, prompts, count), clock)
                 if tokens != peer_tokens:
                     raise SystemExit(f"{name}: the greedy tokens differ from transformers'")
                 ours.append(count * len(prompts) / seconds)
@@ -129,8 +129,9 @@ if __name__ == "__main__":
     parser.add_argument("device", choices=["cpu", "gpu"])
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--kv-dtype", help="for gpu")
+    parser.add_argument("--cpu-time", action="store_true", help="for cpu: on a busy machine, with OMP_NUM_THREADS=1")
     arguments = parser.parse_args()
     if arguments.device == "cpu":
-        cpu(arguments.repeats)
+        cpu(arguments.repeats, time.process_time if arguments.cpu_time else time.perf_counter)
     else:
         gpu(arguments.repeats, arguments.kv_dtype)

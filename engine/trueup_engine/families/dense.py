@@ -73,7 +73,7 @@ class DenseFamily:
             vocab_size=config.positive("vocab_size"),
             hidden_size=hidden,
             context_length=length,
-            norm_eps=float(config.positive("rms_norm_eps", float, 1e-6)),
+            norm_eps=float(config.positive("rms_norm_eps", float)) if "rms_norm_eps" in config else 1e-6,
             tied_head=config.get("tie_word_embeddings", bool, False),
             layers=tuple(LayerSpec(replace(attention, window=window), mlp) for window in self._windows(config)),
             weight_names=_WEIGHT_NAMES,

@@ -124,7 +124,8 @@ def sample(
     None for a filter says that no row uses it, which spares the sort without asking the device.
     """
     largest, greedy = logits.max(-1, keepdim=True)
-    weights = (logits - largest).div_(temperature.clamp(min=1e-30)[:, None]).exp_()
+    drawing = temperature > 0
+    weights = (logits - largest).div_(temperature.clamp(min=1e-30).where(drawing, 1)[:, None]).exp_()
     if top_k is not None or top_p is not None:
         weights.masked_fill_(weights < _least_kept(weights, top_k, top_p), 0)
     if min_p is not None:
@@ -135,7 +136,7 @@ def sample(
     block = (blocks.sum(-1) / waits[:, _SAMPLING_BLOCK:]).argmax(-1)
     inside = blocks.take_along_dim(block[:, None, None], 1)[:, 0]
     drawn = block * _SAMPLING_BLOCK + (inside / waits[:, :_SAMPLING_BLOCK]).argmax(-1)
-    return torch.where(temperature > 0, drawn, greedy[:, 0])
+    return torch.where(drawing, drawn, greedy[:, 0])
 
 
 def _least_kept(weights: Tensor, top_k: Tensor | None, top_p: Tensor | None) -> Tensor:
