@@ -3,7 +3,7 @@
 import json
 import os
 from collections.abc import Iterable, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -32,7 +32,7 @@ def result_to_data(result: Result) -> dict[str, Any]:
         "cases": result.cases,
         "by_layer": list(map(_finite, result.by_layer)),
         "findings": [
-            asdict(finding) | {"picture": [list(map(_finite, row)) for row in finding.picture]}
+            vars(finding) | {"picture": [list(map(_finite, row)) for row in finding.picture]}
             for finding in result.findings
         ],
         "records": [

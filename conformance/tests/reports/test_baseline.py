@@ -37,7 +37,7 @@ def changes(report):
         ({"group": ""}, {"group": "", "cases": 9}, 0, None, ""),
         ({"dtype": "bf16,fp16"}, {}, 1, "coverage gap", "no longer checked in fp16"),
         ({}, {"dtype": "bf16,fp16"}, 0, None, ""),
-        ({}, {"used": 0.24}, 0, "grown error", "20 of 20 cases rose, typically from 20% to 24%"),
+        ({}, {"used": 0.24}, 0, "grown error", "20 of 20 cases rose, typically from 20.0% to 24.0%"),
         ({}, {"used": lambda number: 0.7 if number == 4 else 0.2}, 0, "grown error", "20% to 70% in case4"),
         ({}, {"used": lambda number: 0.3 if number % 2 else 0.1}, 0, None, ""),
         ({}, {"each": 0.03}, 0, "slowdown", "3.0 times"),

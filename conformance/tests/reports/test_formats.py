@@ -74,6 +74,14 @@ def test_junit_agrees_with_the_verdict_and_passes_nothing_emulated(tmp_path, eve
     assert "trueup replay X" in root.find(".//failure").text
 
 
+def test_one_fault_that_fails_many_groups_is_told_once(tmp_path, item):
+    results = [item(group=group, failing=[1]) for group in ("window", "tree", "search")]
+    write_reports([Run({}, results)], tmp_path)
+    for text in (summary(results), *((tmp_path / name).read_text() for name in ("report.html", "report.md"))):
+        assert " ".join(text.split()).count("a key too many") == 1
+        assert all(result.group in text for result in results)
+
+
 def test_users_words_stay_text(tmp_path, awkward, item):
     environment = {"cpu": AWKWARD, "commit": AWKWARD, "libraries": {AWKWARD: AWKWARD}}
     write_reports([Run(environment, awkward, complete=False)], tmp_path, [Run({}, [item(AWKWARD + "gone")])])
@@ -98,7 +106,7 @@ def test_a_picture_and_a_plot_put_the_error_where_it_is(item):
 
 
 def test_the_page_and_the_comment_stay_small_however_much_ran_and_failed(tmp_path, item):
-    results = [item(f"kernel{index % 20}", group=f"g{index}", cases=30, failing=[1]) for index in range(1000)]
+    results = [item(f"kernel{index % 20}", suite=f"s{index}", cases=30, failing=[1]) for index in range(1000)]
     write_reports([Run({}, results)], tmp_path)
     assert (tmp_path / "report.html").stat().st_size < 700_000
     assert (tmp_path / "report.md").stat().st_size < 65_536

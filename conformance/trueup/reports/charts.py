@@ -51,7 +51,8 @@ def heat(used: float) -> int:
 
 
 def y_of(used: float) -> float:
-    return round(BOTTOM - min(used, 1.0) * (BOTTOM - TOP), 1)
+    """A square-root scale, since honest kernels stay near the bottom."""
+    return round(BOTTOM - min(used, 1.0) ** 0.5 * (BOTTOM - TOP), 1)
 
 
 def picture(grid: Sequence[Sequence[float]]) -> Picture | None:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from trueup.errors import CannotRun
 from trueup.reports.drift import Change, grown_errors, slowdowns
-from trueup.reports.matrix import PLACES, explanation, grouped, outranking, place
+from trueup.reports.matrix import PLACES, explanation, grouped, headline, outranking, place
 from trueup.reports.words import cell_name, counted, some
 from trueup.result_files import Run
 from trueup.results import Result
@@ -72,7 +72,7 @@ def _new_failures(before: Index, now: Index) -> Iterator[Change]:
             continue  # somebody has just accepted it
         broken = _cases([result], "fail") & _cases(earlier, "pass") - _cases(earlier, "fail")
         if not result.known and not _failing(earlier):
-            yield Change(result.id, explanation(result))
+            yield Change(result.id, headline(result))
         elif broken:
             excused = "it is listed as known" if result.known else "it failed before"
             yield Change(result.id, f"{excused}, but {counted(len(broken), 'more case')} failed, such as {min(broken)}")
@@ -91,7 +91,7 @@ def _fixes(before: Index, now: Index) -> Iterator[Change]:
         # Another seed's search may just not have drawn the case.
         retried = result.group not in VARYING_GROUPS or not failed or failed & _cases(later, "pass")
         if later and retried and all(other.verdict == "pass" for other in later):
-            yield Change(result.id, f"passes now. It was: {explanation(result)}")
+            yield Change(result.id, f"passes now. It was: {headline(result)}")
 
 
 def _at_least(later: Result, earlier: Result) -> bool:

@@ -44,7 +44,7 @@ def grown_errors(baseline: Sequence[Run], runs: Sequence[Run]) -> Iterator[Chang
             continue
         up = [pair for pair in pairs if _exceeds(pair.now, pair.before)]
         worst = max(up, key=lambda pair: pair.now - pair.before)
-        typical = f"{share(median(pair.before for pair in up))} to {share(median(pair.now for pair in up))}"
+        typical = f"{median(pair.before for pair in up):.1%} to {median(pair.now for pair in up):.1%}"
         where = f", clearest in {some(groups)}" if any(groups) else ""
         yield Change(
             _name(series),

@@ -43,12 +43,7 @@ def _item(result: Result) -> Element:
     body = "\n\n".join(
         "\n".join(filter(None, (finding.summary, finding.detail, finding.replay))) for finding in result.findings
     )
-    case = _case(result.suite, result.id, tag, message, body, result.seconds)
-    properties = Element("properties")
-    for name, value in (("ran", result.ran), ("cases", result.cases), ("budget_used", result.used)):
-        SubElement(properties, "property", name=name, value=str(value))
-    case.insert(0, properties)
-    return case
+    return _case(result.suite, result.id, tag, message, body, result.seconds)
 
 
 def _gates(report: Report) -> Iterator[Element]:

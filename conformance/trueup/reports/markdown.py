@@ -3,9 +3,9 @@
 import re
 from collections.abc import Iterable, Iterator, Sequence
 
-from trueup.reports.matrix import Matrix, explanation
+from trueup.reports.matrix import Matrix, alike, braced, explanation, folded
 from trueup.reports.report import Report
-from trueup.reports.words import cell_name, counted, one_line
+from trueup.reports.words import cell_name, counted, one_line, some
 from trueup.results import Result
 
 MOST_ENTRIES, MOST_ROWS = 10, 80
@@ -41,11 +41,11 @@ def _lines(report: Report) -> Iterator[str]:
     yield f"{_escaped(report.grounds)} Exit status {report.status}."
     yield from _listed("Results are missing", list(map(_escaped, report.gaps)))
     for section in report.changes:
-        entries = [f"{_code(change.subject)}: {_code(change.text)}" for change in section.changes]
+        entries = [f"{_names(subjects)}: {_code(text)}" for subjects, text in folded(section.changes)]
         yield from _listed(section.title, entries)
     yield from _table(matrix)
-    yield from _listed("Failures", list(map(_failure, matrix.by_state["fail"])))
-    yield from _listed("Errors", list(map(_failure, matrix.by_state["error"])))
+    yield from _listed("Failures", list(map(_failure, alike(matrix.by_state["fail"]))))
+    yield from _listed("Errors", list(map(_failure, alike(matrix.by_state["error"]))))
     yield from _listed("Required, but not run on the device", [_code(cell_name(cell)) for cell in matrix.unmet])
     yield from _listed("Known failures that now pass", list(map(_code, matrix.now_passing)))
     for title, noun, reasons in (
@@ -57,11 +57,16 @@ def _lines(report: Report) -> Iterator[str]:
     yield from _listed("Notes", list(map(_escaped, report.notes)))
 
 
-def _failure(result: Result) -> str:
+def _names(names: Iterable[str]) -> str:
+    return some(list(map(_code, braced(names, most=12))), most=5)
+
+
+def _failure(same: Sequence[Result]) -> str:
+    result = same[0]
     replay = next((finding.replay for finding in result.findings), "")
     where = " (emulated)" if result.ran == "emulated" else ""
     command = f"\n\n  {_code(replay, 2000)}" if replay else ""
-    return f"{_code(result.id)}{where}: {_code(explanation(result), 800)}{command}"
+    return f"{_names(each.id for each in same)}{where}: {_code(explanation(result), 800)}{command}"
 
 
 def _listed(title: str, entries: Sequence[str]) -> Iterator[str]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple, TypeVar
 
-from trueup.reports.words import cell_name, share
+from trueup.reports.words import cell_name, share, some
 from trueup.results import SINGLE_RANK, Result, fixed_known_failures, unmet_requirements
 
 T = TypeVar("T")
@@ -114,8 +114,9 @@ class Matrix:
         self.results = outranking(results)
         self.unmet = unmet_requirements(results)
         self.now_passing = fixed_known_failures(results)
-        self.by_state = {name: [] for name in STATES} | grouped(self.results, state)
+        self.by_state = {name: list[Result]() for name in STATES} | grouped(self.results, state)
         self.columns = in_dtype_order(map(column, self.results))
+        self.device, self.emulated = self._ran("device"), self._ran("emulated")
         unmet = set(self.unmet)
         rows = grouped(self.results, lambda result: Row(result.hardware, result.target, result.layout))
         self.rows = {
@@ -126,7 +127,7 @@ class Matrix:
             for row in sorted(rows, key=lambda row: (row.hardware, row.target, row.layout != SINGLE_RANK, row.layout))
         }
 
-    def ran(self, where: str) -> Place:
+    def _ran(self, where: str) -> Place:
         results = [result for result in self.results if place(result) == where]
         passed = sum(result.verdict == "pass" for result in results)
         hardware = sorted({result.hardware for result in results})
@@ -138,10 +139,8 @@ class Matrix:
 
     def declined(self) -> list[tuple[str, int]]:
         """Cases by reason."""
-        reasons = Counter[str]()
-        for result in self.results:
-            reasons.update(result.declined())
-        return reasons.most_common()
+        records = (record for result in self.results for record in result.records)
+        return Counter(record.note for record in records if record.verdict == "declined").most_common()
 
     def known(self) -> list[tuple[str, int]]:
         """Failing items by reason."""
@@ -154,3 +153,33 @@ def explanation(result: Result) -> str:
         return result.findings[0].summary
     failed = next((record for record in result.records if record.verdict == "fail"), None)
     return result.reason or (f"{failed.note or 'failed'} ({failed.case})" if failed else "no reason given")
+
+
+def headline(result: Result) -> str:
+    """A finding's first sentence is its diagnosis."""
+    return explanation(result).partition(". ")[0] if result.findings else explanation(result)
+
+
+def alike(results: Iterable[Result]) -> list[list[Result]]:
+    """One fault fails many groups, and each shrinks to the same case. Such results are shown once."""
+
+    def story(result: Result) -> Hashable:
+        findings = tuple((finding.summary, finding.replay) for finding in result.findings)
+        return result.cell, result.suite, result.verdict, result.ran, result.known, findings or explanation(result)
+
+    return list(grouped(results, story).values())
+
+
+def folded(entries: Iterable[tuple[str, str]]) -> list[tuple[list[str], str]]:
+    """(subject, text) pairs, with the subjects of each text together."""
+    groups = grouped(entries, lambda entry: entry[1])
+    return [([subject for subject, _ in same], text) for text, same in groups.items()]
+
+
+def braced(ids: Iterable[str], most: int = 40) -> list[str]:
+    """Ids that differ only in their last part become one, as in cpu-torch-bf16-attention-{window, tree}."""
+    stems = grouped(dict.fromkeys(ids), lambda name: name.rpartition("-")[0] or name)
+    return [
+        f"{stem}-{{{some([name[len(stem) + 1 :] for name in names], most)}}}" if len(names) > 1 else names[0]
+        for stem, names in stems.items()
+    ]

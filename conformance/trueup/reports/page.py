@@ -6,7 +6,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
 from trueup.reports import charts, words
-from trueup.reports.matrix import explanation, state
+from trueup.reports.matrix import braced, explanation, folded, state
 from trueup.reports.report import Report, run_name
 
 # results.json and junit.xml hold everything. The page stops at these, to open at once however much failed.
@@ -24,8 +24,17 @@ def render(report: Report) -> str:
     )
     templates.filters |= {"share": words.share, "counted": words.counted, "cell_name": words.cell_name}
     templates.filters |= {"state": state, "explanation": explanation, "run_name": run_name, "thousands": "{:,}".format}
-    templates.globals |= {"charts": charts, "most": dict(LIMITS)}
-    return templates.get_template("page.html").render(report=report, matrix=report.matrix)
+    templates.globals |= {
+        "charts": charts,
+        "braced": braced,
+        "folded": folded,
+        "some": words.some,
+        "most": dict(LIMITS),
+    }
+    failures = report.failures
+    first = {same[0].cell: index for index, same in reversed(list(enumerate(failures[: dict(LIMITS)["failures"]])))}
+    page = templates.get_template("page.html")
+    return page.render(report=report, matrix=report.matrix, failures=failures, first_failure=first)
 
 
 def _printable(value: Any) -> Any:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from trueup.reports.comparison import Section, compare
-from trueup.reports.matrix import Matrix, grouped
+from trueup.reports.matrix import Matrix, alike, grouped
 from trueup.reports.words import counted, some
 from trueup.result_files import Run
 from trueup.result_schema import parse_shard
@@ -28,7 +28,7 @@ class Report:
         self.verdict = VERDICTS[self.status]
         if self.status == 1 and own != 1:
             self.verdict = "Regressed"
-        elif self.status == 0 and not self.matrix.ran("device").cases:
+        elif self.status == 0 and not self.matrix.device.cases:
             self.verdict = "Conforms in emulation only"
 
     @property
@@ -37,7 +37,7 @@ class Report:
         failed, errors = len(self.matrix.by_state["fail"]), len(self.matrix.by_state["error"])
         unmet, known = len(self.matrix.unmet), len(self.matrix.by_state["known"])
         changes = [counted(len(section.changes), section.noun) for section in self.changes if section.changes]
-        device, emulated = self.matrix.ran("device"), self.matrix.ran("emulated")
+        device, emulated = self.matrix.device, self.matrix.emulated
         checked = [f"{counted(device.cases, 'case')} on {', '.join(device.hardware)}"] if device.cases else []
         checked += [f"{counted(emulated.cases, 'case')} emulated"] if emulated.cases else []
         parts = (
@@ -52,9 +52,9 @@ class Report:
         return "; ".join(part for part in parts if isinstance(part, str)) + "."
 
     @property
-    def failures(self) -> list[Result]:
+    def failures(self) -> list[list[Result]]:
         """Those that decide the verdict come first."""
-        return [result for name in ("fail", "error", "known") for result in self.matrix.by_state[name]]
+        return alike(result for name in ("fail", "error", "known") for result in self.matrix.by_state[name])
 
 
 def run_name(run: Run) -> str:

@@ -1,6 +1,6 @@
 """The matrix and the closing summary, for a terminal of 80 columns."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from types import MappingProxyType
 
 from rich import box
@@ -9,9 +9,9 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
-from trueup.reports.matrix import Matrix, explanation
+from trueup.reports.matrix import Matrix, braced, folded, headline
 from trueup.reports.report import Report
-from trueup.reports.words import cell_name, counted, one_line
+from trueup.reports.words import cell_name, counted, one_line, some
 from trueup.results import Result
 
 MOST_LINES = 8  # under one heading
@@ -29,9 +29,10 @@ def print_summary(console: Console, results: Sequence[Result]) -> None:
 def print_report(console: Console, report: Report) -> None:
     _print_matrix(console, report.matrix)
     for section in report.changes:
-        lines = [f"{change.subject}: {change.text}" for change in section.changes]
         style = "bold red" if section.gates else "bold yellow"
-        _listed(console, f"{section.title} since the baseline: {len(lines):,}", style, lines)
+        _listed(
+            console, f"{section.title} since the baseline: {len(section.changes):,}", style, _lines(section.changes)
+        )
     _listed(console, "Results are missing", "bold red", report.gaps)
     _listed(console, "Notes", "bold", report.notes)
     style = "bold red" if report.status else "bold green"
@@ -42,8 +43,10 @@ def _print_matrix(console: Console, matrix: Matrix) -> None:
     if matrix.rows:
         console.print(_table(matrix))
         console.print(Text(LEGEND + "\n", "dim"))
-    for title, where, remark in (("On device", "device", ""), ("Emulated", "emulated", "; not a pass on hardware")):
-        ran = matrix.ran(where)
+    for title, ran, remark in (
+        ("On device", matrix.device, ""),
+        ("Emulated", matrix.emulated, "; not a pass on hardware"),
+    ):
         tally = f"{ran.passed:,} of {counted(ran.items, 'item')} passed, {counted(ran.cases, 'case')}"
         text = f"{tally} ({one_line(', '.join(ran.hardware))}){remark}" if ran.items else "nothing"
         console.print(Text.assemble((f"{title}: ", "bold"), text))
@@ -59,8 +62,12 @@ def _print_matrix(console: Console, matrix: Matrix) -> None:
     _listed(console, "Known failures that now pass (remove them from the list)", "bold yellow", matrix.now_passing)
     _listed(console, "Required, but not run on the device", "bold red", list(map(cell_name, matrix.unmet)))
     for title, name in (("Errors", "error"), ("Failed", "fail")):
-        lines = [f"{result.id}: {explanation(result).partition('. ')[0]}" for result in matrix.by_state[name]]
-        _listed(console, f"{title}: {counted(len(lines), 'item')}", "bold red", lines)
+        entries = [(result.id, headline(result)) for result in matrix.by_state[name]]
+        _listed(console, f"{title}: {counted(len(entries), 'item')}", "bold red", _lines(entries))
+
+
+def _lines(entries: Iterable[tuple[str, str]]) -> list[str]:
+    return [f"{some(braced(subjects, most=6))}: {text}" for subjects, text in folded(entries)]
 
 
 def _table(matrix: Matrix) -> Table:
@@ -83,4 +90,4 @@ def _listed(console: Console, heading: str, style: str, lines: Sequence[str]) ->
     console.print(Text(heading, style))
     more = [f"and {len(lines) - MOST_LINES:,} more"] if len(lines) > MOST_LINES else []
     for line in (*lines[:MOST_LINES], *more):
-        console.print(Padding(Text(one_line(line)), (0, 0, 0, 2), expand=False))
+        console.print(Padding(Text(one_line(line, 600)), (0, 0, 0, 2), expand=False))
