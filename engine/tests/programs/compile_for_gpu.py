@@ -35,6 +35,7 @@ RARE = [
     for dk, dv in ((8, 24), (96, 96), (192, 128), (256, 256), (576, 512), (1024, 1024))
     for dtype, kv_dtype, tree in ((BF16, BF16, True), (BF16, torch.float8_e5m2, False), (FP32, FP32, False))
 ]
+RARE += [(replace(LATENT, **option), None) for option in ({"has_tree_mask": True}, {"softcap": 9.0})]
 
 
 def compiled_kernels(spec, capability):
@@ -47,7 +48,9 @@ def compiled_kernels(spec, capability):
     batch = Ragged(*lens, np.zeros((2, 600), np.int32), 41, np.ones((41, 40), bool) if spec.has_tree_mask else None)
     k, v = (torch.empty(2, 16, spec.kv_heads, width, dtype=spec.kv_dtype) for width in (spec.dk, spec.dv))
     q = torch.empty(41, spec.q_heads, spec.dk, dtype=spec.dtype)
-    out, _ = backend.run(backend.plan(spec, batch, Buffers(spec.device)), q, k, k[..., :512] if spec == LATENT else v)
+    out, _ = backend.run(
+        backend.plan(spec, batch, Buffers(spec.device)), q, k, k[..., :512] if spec.kv_heads == 1 else v
+    )
     if spec.kv_dtype == E4M3:
         scale, lse = torch.ones(spec.kv_heads), torch.empty(out.shape[:2])
         backend.ops.cache_write(q[:, :8], q[:, 8:16], k, v, torch.arange(41), scale, scale)
@@ -71,6 +74,8 @@ def main(capability, layers):
     )
     faults = []
     for spec, may_spill in layers:
+        if not CHIPS[capability].holds(spec):
+            continue
         kernels = compiled_kernels(spec, capability)
         assert {"attend", "merge_splits"} <= {kernel.name for kernel in kernels}
         for kernel in kernels:

@@ -50,10 +50,15 @@ class TritonBackend(Backend):
         """Tiles suit the device that each layer is on, unless `chip` names another."""
         self.chip = chip
 
+    def _chip(self, spec: AttentionSpec) -> Chip | None:
+        return self.chip or (Chip.of(spec.device) if spec.device.type == "cuda" else None)
+
     def unsupported(self, spec: AttentionSpec) -> list[str]:
         reasons = outside_contract(spec) + kernels.unavailable(spec.device)
         if max(spec.dk, spec.dv) > WIDEST_HEAD:
             reasons.append(f"heads are wider than {WIDEST_HEAD}")
+        if (chip := self._chip(spec)) and not chip.holds(spec):
+            reasons.append("the smallest tile of such heads exceeds this GPU's shared memory")
         compiles_e4m3 = spec.kv_dtype == torch.float8_e4m3fn and spec.device.type == "cuda"
         if compiles_e4m3 and torch.cuda.get_device_capability(spec.device) < (8, 9):
             reasons.append("Triton has e4m3 only from compute capability 8.9")
@@ -61,7 +66,7 @@ class TritonBackend(Backend):
 
     def plan(self, spec: AttentionSpec, batch: Ragged, buffers: Buffers) -> FlashPlan:
         seen = Visibility.of(spec, batch)
-        chip = self.chip or (None if spec.device.type == "cpu" else Chip.of(spec.device))
+        chip = self._chip(spec)
         shares = _share_out(spec, chip, batch, seen, buffers.static)
 
         # One upload for all the tables, each on a 16-byte boundary.

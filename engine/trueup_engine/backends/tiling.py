@@ -15,7 +15,11 @@ class Chip:
     @classmethod
     def of(cls, device: torch.device) -> "Chip":
         properties = torch.cuda.get_device_properties(device)
-        return cls(properties.multi_processor_count, properties.shared_memory_per_block_optin)
+        return cls(properties.multi_processor_count, properties.shared_memory_per_block_optin)  # type: ignore[attr-defined]
+
+    def holds(self, spec: AttentionSpec) -> bool:
+        """Whether 16 queries fit beside 16 keys or values, and their scores."""
+        return 16 * (spec.dk + max(spec.dk, spec.dv) + 64) * operand_dtype(spec).itemsize <= self.shared_bytes
 
 
 @dataclass(frozen=True)
@@ -81,7 +85,7 @@ def gpu_tilings(spec: AttentionSpec, chip: Chip) -> tuple[Tiling, Tiling]:
     elif width <= 256:
         wide = Tiling(128, 32 if width > 128 and (fp8 or spec.has_tree_mask) else 64, warps=8)
     else:
-        wide = Tiling(64, 32 if fp8 else 64, warps=8, apart=True)
+        wide = Tiling(64, 32 if fp8 or spec.has_tree_mask else 64, warps=8, apart=True)
     while wide.rows > 16 and (wide.rows * spec.dk * 2 > chip.shared_bytes / 3 or wide.rows * spec.dv > 1 << 15):
         wide = replace(wide, rows=wide.rows // 2)
     return narrow, wide

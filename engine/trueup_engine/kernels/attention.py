@@ -5,6 +5,8 @@ a KV head shares its loads. A head's channels are held as a tuple of *parts*, ea
 fits with little padding, and the parts share their address arithmetic. Scores are kept in base 2.
 """
 
+# Triton reads annotations as instructions, and its tuples grow at compile time.
+# mypy: disable-error-code="no-untyped-def, assignment"
 import triton
 import triton.language as tl
 

@@ -1,5 +1,7 @@
 """Kernels that move rows: a program takes ROWS of them, and a row is one head of one token."""
 
+# Triton reads annotations as instructions, and its tuples grow at compile time.
+# mypy: disable-error-code="no-untyped-def, assignment"
 import triton
 import triton.language as tl
 
