@@ -69,7 +69,7 @@ def read_matrix(path: Path) -> Matrix:
 
 
 def _cells(table: Any, where: str) -> Iterator[Cell]:
-    required = {"hardware": str, "backends": list, "dtypes": list}
+    required: dict[str, type] = {"hardware": str, "backends": list, "dtypes": list}
     entry = checked(table, where, required, layouts=[SINGLE_RANK], emulated=False)
     if (hardware := entry["hardware"].strip().lower()) not in HARDWARE:
         raise CannotRun(f"{where}: unknown hardware {entry['hardware']!r}; choose from {', '.join(HARDWARE)}")

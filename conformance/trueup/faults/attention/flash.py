@@ -77,9 +77,8 @@ class Flash:
         tree_mask: Tensor | None = None,
         return_lse: bool = False,
     ) -> Any:
-        tensors = (q, k_cache, v_cache, page_table, q_lens, kv_lens)
-        options = (scale, causal, window, chunk, softcap, sinks, k_scale, v_scale, tree_mask, return_lse)
-        out, lse = self.run(self.prepare(Call(*tensors, *options)))
+        call = Call(**{name: value for name, value in locals().items() if name != "self"})
+        out, lse = self.run(self.prepare(call))
         return (out, lse) if return_lse else out
 
     def prepare(self, call: Call) -> Call:

@@ -91,8 +91,8 @@ class LibrarySdpa(Flash):
             return super().attend(request)
         q, visible = call.q[request.rows].transpose(0, 1), self.visible(request)
         k, v = self.load(request, call.k_cache, call.k_scale), self.load(request, call.v_cache, call.v_scale)
-        inputs = (tensor[None].to(q.dtype) for tensor in (q, k, v))
-        out = torch.nn.functional.scaled_dot_product_attention(*inputs, attn_mask=visible, scale=call.scale)
+        keys, values = k[None].to(q.dtype), v[None].to(q.dtype)
+        out = torch.nn.functional.scaled_dot_product_attention(q[None], keys, values, visible, scale=call.scale)
         return out[0].float(), self.mask(self.scores(call, q, k), visible).logsumexp(-1, keepdim=True)
 
 

@@ -287,7 +287,8 @@ def in_dtype(fields: Sketch, dtype: str, scope: Scope) -> AttentionCase | None:
     if dtype in FP8:
         queries = "fp16" if fields.get("seed", 0) % 4 == 3 else "bf16"
         fields = {"scales": "tensor"} | fields | {"dtype": queries, "kv_dtype": dtype}
-    case = AttentionCase(**{"dtype": dtype} | fields)
+    fields = {"dtype": dtype} | fields
+    case = AttentionCase(**fields)
     return case if case.parameters() <= scope.parameters else None
 
 

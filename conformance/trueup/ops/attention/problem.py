@@ -16,16 +16,14 @@ from trueup.budgets.core import Expected
 from trueup.contract import Outputs, Problem
 from trueup.draws import Draws
 from trueup.dtypes import to_torch
+from trueup.large_pools import PooledProblem
 from trueup.ops.attention.case import AttentionCase
 from trueup.ops.attention.contents import MARK, make_contents, make_trees, sinks_near
 from trueup.ops.attention.paging import first_page, make_paging
 from trueup.precision import Precision
-from trueup.sparse_memory import touched_share, untouched
 from trueup_reference.softmax_attention import Options, attention_blocks, visibility
 
 JUNK_KEY, JUNK_VALUE = 64.0, 1024.0  # loud, yet finite in fp16 after any scale
-COPYABLE_POOL = 1 << 26  # elements; a kernel may convert a whole pool of this size and still be checked
-PROBE_POOL = 1 << 24
 
 
 class Sequence(NamedTuple):
@@ -37,11 +35,12 @@ class Sequence(NamedTuple):
     options: Options
 
 
-class AttentionProblem(Problem):
+class AttentionProblem(PooledProblem):
     def __init__(self, case: AttentionCase) -> None:
         self.case = case
         self.paging = make_paging(case)
         self.first_page = first_page(case)
+        self.page_elements = case.page_size * case.kv_heads * case.dk
         self.trees = make_trees(case) if case.tree else None
         self.starts = np.cumsum([0, *(new for new, _ in case.batch)])
         contents = make_contents(case)
@@ -58,14 +57,14 @@ class AttentionProblem(Problem):
         if case.q_layout == "broadcast":
             self.q = self.q[:, :1].expand_as(self.q)
         # [slots, kv_heads, d]
-        self.k_pool, self.v_pool = self._pool(contents.k, JUNK_KEY), self._pool(contents.v, JUNK_VALUE)
+        self.k_pool, self.v_pool = self._stored(contents.k, JUNK_KEY), self._stored(contents.v, JUNK_VALUE)
         if case.latent:
             self.v_pool = self.k_pool[..., : case.v_size].contiguous()
         if case.sinks:
             self.options = replace(self.options, sinks=sinks_near(case, self._typical_lse()))
         self._expected: dict[Precision, Mapping[str, Expected]] = {}
 
-    def _pool(self, contents: np.ndarray, junk_size: float) -> Tensor:
+    def _stored(self, contents: np.ndarray, junk_size: float) -> Tensor:
         case, paging = self.case, self.paging
         dtype = case.kv_dtype or case.dtype
         slots, stored = np.concatenate(paging.slots), _bytes(_rounded(contents, dtype))
@@ -115,8 +114,8 @@ class AttentionProblem(Problem):
         q_lens, kv_lens = np.array(case.batch, dtype=np.int32).T.copy()
         return {
             "q": _laid_out(self.q, case, device),
-            "k_cache": self._cache(self.k_pool, device),
-            "v_cache": self._cache(self.v_pool, device),
+            "k_cache": self.pool(self.k_pool.unflatten(0, (-1, case.page_size)), device),
+            "v_cache": self.pool(self.v_pool.unflatten(0, (-1, case.page_size)), device),
             "page_table": tensor(self.paging.table + np.int32(self.first_page)),
             "q_lens": tensor(q_lens),
             "kv_lens": tensor(kv_lens),
@@ -132,32 +131,6 @@ class AttentionProblem(Problem):
             return None
         widest = max(map(len, self.trees))
         return np.concatenate([np.pad(tree, ((0, 0), (0, widest - len(tree)))) for tree in self.trees])
-
-    def _cache(self, pool: Tensor, device: str) -> Tensor:
-        pages = pool.unflatten(0, (-1, self.case.page_size))
-        shape = (self.first_page + len(pages), *pages.shape[1:])
-        if self.first_page and device == "cpu":
-            cache = untouched(shape, pool.dtype)
-        else:
-            cache = torch.empty(shape, dtype=pool.dtype, device=device)
-            cache[: self.first_page].view(torch.uint8).zero_()
-        cache[self.first_page :] = pages
-        return cache
-
-    def watched(self, name: str, tensor: Tensor) -> Tensor:
-        return tensor[self.first_page :] if name.endswith("_cache") else tensor
-
-    def obstacle(self, device: str, call: Callable[[dict[str, Any]], object]) -> str | None:
-        page_elements = self.case.page_size * self.case.kv_heads * self.case.dk
-        if device != "cpu" or self.first_page * page_elements <= COPYABLE_POOL:
-            return None
-        probe = copy(self)
-        probe.first_page = PROBE_POOL // page_elements + 1
-        arguments = probe.arguments(device)
-        call(arguments)
-        if max(touched_share(arguments[name][: probe.first_page]) for name in ("k_cache", "v_cache")) > 0.6:
-            return "the kernel reads the whole pool, so a pool this large would exhaust memory"
-        return None
 
     def expected(self, precision: Precision) -> Mapping[str, Expected]:
         if precision not in self._expected:

@@ -6,23 +6,19 @@ from dataclasses import replace
 from typing import Any, ClassVar
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from trueup.budgets.cache_write import expected_stored
 from trueup.budgets.core import FLUSHED, Expected
 from trueup.contract import Outputs, Problem
 from trueup.draws import Draws
+from trueup.large_pools import PooledProblem
 from trueup.ops._problems import ArrayProblem, Variant, stored
 from trueup.ops.cache_write import WriteCase
 from trueup.precision import Precision
-from trueup.sparse_memory import touched_share, untouched
 from trueup_reference.rounding import largest
 
-COPYABLE_POOL = 1 << 26  # elements; a kernel may rewrite a whole pool of this size and still be checked
 
-
-class WriteProblem(ArrayProblem):
+class WriteProblem(ArrayProblem, PooledProblem):
     """`inputs` hold only the pages in use. In a large pool these are the last, and the kernel's slots are shifted."""
 
     written: ClassVar = ("k_cache", "v_cache")
@@ -57,30 +53,8 @@ class WriteProblem(ArrayProblem):
         arguments = super().arguments(device)
         if self.first_page:
             arguments["slots"] += self.first_page * self.case.page_size
-            arguments |= {name: self._at_the_end_of_a_pool(arguments[name]) for name in self.written}
+            arguments |= {name: self.pool(arguments[name], device) for name in self.written}
         return arguments
-
-    def _at_the_end_of_a_pool(self, pages: Tensor) -> Tensor:
-        shape = (self.first_page + len(pages), *pages.shape[1:])
-        pool = (
-            untouched(shape, pages.dtype)
-            if pages.is_cpu
-            else torch.empty(shape, dtype=pages.dtype, device=pages.device)
-        )
-        pool[self.first_page :] = pages
-        return pool
-
-    def watched(self, name: str, tensor: Tensor) -> Tensor:
-        return tensor[self.first_page :] if name in self.written else tensor
-
-    def obstacle(self, device: str, call: Callable[[dict[str, Any]], object]) -> str | None:
-        if device != "cpu" or self.first_page * self.page_elements <= COPYABLE_POOL:
-            return None
-        probe = copy(self)
-        probe.first_page = COPYABLE_POOL // 4 // self.page_elements + 1
-        call(arguments := probe.arguments(device))
-        whole = any(touched_share(arguments[name][: probe.first_page]) > 0.6 for name in self.written)
-        return "the kernel touches the whole pool, so a pool this large would exhaust memory" if whole else None
 
     def locate(self, output: str, index: tuple[int, ...]) -> str:
         return super().locate(output, (self.first_page + index[0], *index[1:]))
