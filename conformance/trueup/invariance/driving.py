@@ -71,7 +71,7 @@ def serve(rig: Rig, workload: Workload, *, exact: bool = False) -> Served:
     ours = rig.setup.backend in {entry.name for entry in BUILT_IN}
     backend = Watched(rig.backend, served.steps, torch.nan if ours else JUNK_OUTPUT)
     options = workload.options()
-    options["graphs"] &= backend.capturable or rig.setup.device == "cpu"
+    options["graphs"] &= rig.can_replay
     with rig.engine(rig.checkpoint(workload.window, exact=exact), backend, **options) as engine:
         _Driver(engine, workload, served, NAN_BYTE if ours else JUNK_BYTE).run()
     return served

@@ -43,6 +43,8 @@ def _misdelivery(workload: Workload, served: Served, index: int) -> str | None:
     # An error shows in the comparison that follows.
     if completion.finish_reason == "error" or (completion.finish_reason == "abort" and ask.abort_after is not None):
         return None
+    if ask.scored and [each.token_id for each in completion.prompt_logprobs or ()] != served.prompts[index][1:]:
+        return "its prompt log-probabilities are not one for each token but the first"
     rows = 0 if completion.logits is None else len(completion.logits)
     if (len(output), rows) != (due := (ask.output, ask.length - ask.first_logit + ask.output - 1)):
         found = f"{counted(len(output), 'token')} and logits for {counted(rows, 'position')}"

@@ -27,6 +27,7 @@ class Rig:
         subject = Subject(setup.backend)
         function = load_target(subject)  # says why, if there is no such backend or it is not installed
         self.backend = load_backend(subject.target) if subject.is_backend else FunctionBackend(function)
+        self.can_replay = self.backend.capturable or setup.device == "cpu"
         dtype, kv_dtype = ("bf16", "e4m3") if setup.dtype == "fp8" else (setup.dtype, setup.dtype)
         self.formats = Formats(dtype, kv_dtype, parse_precision(getattr(function, "precision", ())))
 

@@ -12,7 +12,7 @@ from hypothesis import HealthCheck, Phase, Verbosity, assume, given, seed, setti
 from hypothesis.errors import Flaky, Unsatisfiable
 from hypothesis.stateful import run_state_machine_as_test
 
-from trueup.errors import CannotRun
+from trueup.errors import CannotRun, Unavailable
 from trueup.invariance import STATE_MACHINE, Effort, Setup
 from trueup.invariance.audit import EVENTS
 from trueup.invariance.judging import judge
@@ -113,6 +113,8 @@ def check_group(setup: Setup, group: str, effort: Effort, failures: Path | None 
 
 def _check_property(rig: Rig, search: _Search, group: str, drawn: int) -> None:
     checked = PROPERTIES[group]
+    if group == "graph-padding" and not rig.can_replay:
+        raise Unavailable(f"backend {rig.backend.name} cannot be captured in a graph")
 
     def attempt(workload: Workload) -> bool:
         """Whether the variation happened. If it did not, the workload does not count."""

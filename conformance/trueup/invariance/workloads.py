@@ -41,7 +41,8 @@ class Ask:
         return tokens
 
     def params(self, index: int) -> dict[str, Any]:
-        return dict(self.sampling, max_tokens=self.output, seed=index, logits_from=self.first_logit, ignore_eos=True)
+        wanted = {"logits_from": self.first_logit, "prompt_logprobs": self.scored}
+        return dict(self.sampling, max_tokens=self.output, seed=index, ignore_eos=True, **wanted)
 
 
 @dataclass(frozen=True)

@@ -15,15 +15,9 @@ from trueup.running.matrix import Cell
 def jobs(cells: Iterable[Cell], settings: Settings) -> Iterator[Job]:
     for cell in cells:
         if cell.layout == SINGLE_RANK and cell.hardware in ("cpu", "cuda"):  # where the engine runs
-            yield from (Job(cell, SUITE, group) for group in _groups(cell))
-
-
-def _groups(cell: Cell) -> list[str]:
-    groups = list(PROPERTY_NAMES)
-    if (cell.hardware, cell.target) == ("cuda", "torch"):
-        groups.remove("graph-padding")  # it cannot be captured
-    # The state machine brings its own backend, and depends on no dtype.
-    return groups + [STATE_MACHINE] * ((cell.hardware, cell.target, cell.dtype) == ("cpu", "torch", SHARPEST))
+            yield from (Job(cell, SUITE, group) for group in PROPERTY_NAMES)
+        if cell == Cell("cpu", "torch", SHARPEST):  # the state machine brings its own backend, and rounds nothing
+            yield Job(cell, SUITE, STATE_MACHINE)
 
 
 @pytest.mark.trueup_jobs(source=jobs)
