@@ -11,7 +11,7 @@ from trueup.results import Finding, Record, Result
 def item():
     """Builds a result whose cases pass, except for those numbered in `failing` and `declined`."""
 
-    def build(target="torch", *, cases=20, used=0.2, each=0.01, failing=(), declined=(), ids="case", **fields):
+    def build(target="torch", *, cases=20, used=0.2, each=0.01, failing=(), declined=(), ids="attention:", **fields):
         def record(number):
             name = f"{ids}{number}"
             if number in declined:

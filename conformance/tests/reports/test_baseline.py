@@ -24,7 +24,13 @@ def changes(report):
         ({"failing": [1]}, {}, 0, "fix", "passes now"),
         ({"failing": [1], "group": "search"}, {"group": "search", "ids": "other"}, 0, None, ""),
         ({"failing": [1], "known": "bug"}, {"failing": [1], "known": "bug"}, 0, None, ""),
-        ({"failing": [1], "known": "bug"}, {"failing": [1, 2], "known": "bug"}, 1, "new failure", "such as case2"),
+        (
+            {"failing": [1], "known": "bug"},
+            {"failing": [1, 2], "known": "bug"},
+            1,
+            "new failure",
+            "such as attention:2",
+        ),
         ({}, {"failing": [1], "known": "bug"}, 0, "newly known failure", "bug"),
         ({}, {"group": "sinks"}, 1, "coverage gap", "is gone"),
         ({}, {"ran": "emulated"}, 1, "coverage gap", "fell from the device"),
@@ -32,13 +38,13 @@ def changes(report):
         ({"ran": "emulated"}, {"used": 0.6}, 0, None, ""),
         ({}, {"cases": 0, "reason": "no device"}, 1, "coverage gap", "no longer runs: no device"),
         ({}, {"declined": [3]}, 1, "coverage gap", "now declines 1 case (head size 80)"),
-        ({}, {"cases": 19}, 1, "coverage gap", "lost 1 fixed case, such as case19"),
+        ({}, {"cases": 19}, 1, "coverage gap", "lost 1 fixed case, such as attention:19"),
         ({"group": "search"}, {"group": "search", "ids": "other", "used": 0.4}, 0, None, ""),
         ({"group": ""}, {"group": "", "cases": 9}, 0, None, ""),
         ({"dtype": "bf16,fp16"}, {}, 1, "coverage gap", "no longer checked in fp16"),
         ({}, {"dtype": "bf16,fp16"}, 0, None, ""),
         ({}, {"used": 0.24}, 0, "grown error", "20 of 20 cases rose, typically from 20.0% to 24.0%"),
-        ({}, {"used": lambda number: 0.7 if number == 4 else 0.2}, 0, "grown error", "20% to 70% in case4"),
+        ({}, {"used": lambda number: 0.7 if number == 4 else 0.2}, 0, "grown error", "20% to 70% in attention:4"),
         ({}, {"used": lambda number: 0.3 if number % 2 else 0.1}, 0, None, ""),
         ({}, {"each": 0.03}, 0, "slowdown", "3.0 times"),
         ({}, {"each": lambda number: 5.0 if number < 8 else 0.013}, 0, None, ""),
@@ -69,6 +75,16 @@ def test_growth_in_one_group_shows_through_noise_in_the_others(item):
 
     assert not changes(Report(run(0.2), run(0.2)))
     assert "clearest in softcap." in changes(Report(run(0.25), run(0.2)))["grown error"][0].text
+
+
+def test_a_name_that_does_not_fix_the_inputs_needs_more_evidence_across_seeds(item):
+    def run(seed, **how):
+        return [Run(MACHINE | {"seed": seed}, [item(suite="models", ids="example ", cases=40, **how)])]
+
+    outlier = {"used": lambda number: 0.2 if number else 0.7, "each": 0.03}
+    assert list(changes(Report(run(0, **outlier), run(0)))) == ["grown error", "slowdown"]
+    assert not changes(Report(run(1, **outlier), run(0)))
+    assert list(changes(Report(run(1, used=0.3), run(0)))) == ["grown error"]
 
 
 def test_cases_that_only_stood_in_for_another_are_not_missed(item):

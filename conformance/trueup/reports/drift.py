@@ -1,4 +1,4 @@
-"""Error and time that grew since a baseline. Only cases with the same id are compared: they have the same inputs."""
+"""Error and time that grew since a baseline. Only cases with the same id are compared."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
@@ -13,6 +13,7 @@ from trueup.results import Result
 
 MOVED_BY, MOVED_AT_LEAST = 1.05, 0.002  # a ratio, and a share of the budget
 SIGMAS = 3.5  # of the sign test: one comparison in 4,000 would reach this if cases moved at random
+REDRAWN_SIGMAS = 5.0  # with new inputs, the cases of one model move together
 JUMPED_BY, JUMPED_AT_LEAST = 2.0, 0.2  # enough for one case alone
 
 SLOWER_BY, MOSTLY_SLOWER_BY = 2.0, 1.25  # the median ratio of times, and its lower quartile
@@ -39,8 +40,9 @@ def grown_errors(baseline: Sequence[Run], runs: Sequence[Run]) -> Iterator[Chang
     before, now = _by_series(baseline), _by_series(runs)
     for series in filter(before.__contains__, now):
         pairs = _pairs(before[series], now[series], "used")
-        groups = [group for group, same in grouped(pairs, lambda pair: pair.group).items() if _grew(same)]
-        if not groups and not _grew(pairs):
+        redrawn = _redrawn(series, pairs, baseline, runs)
+        groups = [group for group, same in grouped(pairs, lambda pair: pair.group).items() if _grew(same, redrawn)]
+        if not groups and not _grew(pairs, redrawn):
             continue
         up = [pair for pair in pairs if _exceeds(pair.now, pair.before)]
         worst = max(up, key=lambda pair: pair.now - pair.before)
@@ -60,7 +62,10 @@ def slowdowns(baseline: Sequence[Run], runs: Sequence[Run]) -> Iterator[Change]:
             continue
         before, now = _by_series(earlier[machine]), _by_series(later)
         for series in filter(before.__contains__, now):
-            if series[2] == "device" and (text := _slowdown(before[series], now[series])):
+            pairs = _pairs(before[series], now[series], "seconds")
+            if series[2] != "device" or _redrawn(series, pairs, earlier[machine], later):
+                continue
+            if text := _slowdown(pairs, before[series], now[series]):
                 yield Change(_name(series), text)
 
 
@@ -96,10 +101,18 @@ def _exceeds(larger: float, smaller: float, ratio: float = MOVED_BY, step: float
     return larger > smaller * ratio and larger - smaller >= step
 
 
-def _grew(pairs: Sequence[Pair]) -> bool:
+def _redrawn(series: Series, pairs: Iterable[Pair], *sides: Iterable[Run]) -> bool:
+    """A kernel case's id fixes its inputs. In the other suites the run's seed has a say too."""
+    seeds = {run.environment.get("seed") for runs in sides for run in runs}
+    return (len(seeds) > 1 or None in seeds) and not all(pair.case.startswith(f"{series[1]}:") for pair in pairs)
+
+
+def _grew(pairs: Sequence[Pair], redrawn: bool) -> bool:
     """A sign test: a new order of summation moves as many cases down as up, while a new rounding moves them up."""
     up = sum(_exceeds(pair.now, pair.before) for pair in pairs)
     down = sum(_exceeds(pair.before, pair.now) for pair in pairs)
+    if redrawn:
+        return up - down > REDRAWN_SIGMAS * sqrt(up + down)
     jumped = any(_exceeds(pair.now, pair.before, JUMPED_BY, JUMPED_AT_LEAST) for pair in pairs)
     return jumped or up - down > SIGMAS * sqrt(up + down)
 
@@ -110,8 +123,8 @@ def _machine(run: Run) -> tuple[object, ...] | None:
     return (environment["cpu"], environment.get("cores"), *devices) if environment.get("cpu") else None
 
 
-def _slowdown(before: Sequence[Result], now: Sequence[Result]) -> str | None:
-    pairs = [pair for pair in _pairs(before, now, "seconds") if pair.before]
+def _slowdown(pairs: Sequence[Pair], before: Sequence[Result], now: Sequence[Result]) -> str | None:
+    pairs = [pair for pair in pairs if pair.before]
     if now[0].hardware != "cpu":
         pairs = [pair for pair in pairs if not _exceeds(pair.now, pair.before, COMPILING_BY, COMPILING_SECONDS)]
     if len(pairs) < FEWEST_TIMINGS or median(pair.now - pair.before for pair in pairs) < JITTER_SECONDS:
