@@ -50,7 +50,7 @@ def _judge(kernel: Kernel, trial: Trial) -> Outcome:
     problem = kernel.operation.problem(trial.case)
     if obstacle := problem.obstacle(kernel.device, kernel.call):
         raise Declined(obstacle)
-    outputs = kernel.outputs(problem, precision, _arguments(kernel, problem, trial.case))
+    outputs = kernel.outputs(problem, precision, staged_arguments(kernel, problem, trial.case))
     used = problem.used(outputs, precision)
     name = max(used, key=lambda output: used[output].max(initial=0))
     share = min(float(used[name].max(initial=0)), LARGEST_SHARE)
@@ -71,7 +71,7 @@ def _judge(kernel: Kernel, trial: Trial) -> Outcome:
     return replace(outcome, diagnosis=diagnosis, fits=next(fitting, None), picture=picture(used[name]))
 
 
-def _arguments(kernel: Kernel, problem: Problem, case: Case) -> dict[str, Any]:
+def staged_arguments(kernel: Kernel, problem: Problem, case: Case) -> dict[str, Any]:
     """After any earlier call, its tensors are refilled in place, as a graph's buffers would be."""
     arguments = problem.arguments(kernel.device)
     if earlier := case.earlier():
