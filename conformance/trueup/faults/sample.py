@@ -13,8 +13,17 @@ BIASED = planted("Biased sampling")
 
 class Sampler:
     def __call__(
-        self, logits: Tensor, temperature: Tensor, top_k: Tensor, top_p: Tensor, min_p: Tensor, seeds: Tensor
+        self,
+        logits: Tensor,
+        temperature: Tensor,
+        top_k: Tensor | None,
+        top_p: Tensor | None,
+        min_p: Tensor | None,
+        seeds: Tensor,
     ) -> Tensor:
+        top_k = torch.zeros_like(seeds) if top_k is None else top_k
+        top_p = torch.ones_like(temperature) if top_p is None else top_p
+        min_p = torch.zeros_like(temperature) if min_p is None else min_p
         ranked, tokens = self.rank(logits)
         temperature, top_k, top_p, min_p = map(self.column, (temperature, top_k, top_p, min_p))
         chances = (ranked / temperature.where(temperature > 0, 1)).softmax(-1)

@@ -88,10 +88,13 @@ class SampleProblem(ArrayProblem):
 
     def make(self, case: SampleCase, draws: Draws) -> dict[str, Any]:
         prompt = self.source % case.prompts
-        columns = {name: np.array([each[name] for each in self.settings])[prompt] for name in NEUTRAL}
+        columns: dict[str, Any] = {}
+        for name, off in NEUTRAL.items():
+            column = np.array([each[name] for each in self.settings], np.int64 if name == "top_k" else np.float32)
+            columns[name] = None if name != "temperature" and (column == off).all() else column[prompt]
         return {
             "logits": self.logits[prompt],
-            **{name: column.astype(np.int64 if name == "top_k" else np.float32) for name, column in columns.items()},
+            **columns,
             "seeds": draws.integers(1 << 52, 1) + self.source,  # consecutive, as a counter gives them
         }
 
