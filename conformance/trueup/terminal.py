@@ -1,21 +1,27 @@
 """One result, for a person at a terminal. Users' words go through `Text`, never through markup."""
 
+import textwrap
+
 from rich.console import Console
-from rich.padding import Padding
 from rich.text import Text
 
+from trueup.reports.words import one_line, printable
 from trueup.results import Result
-
-VERDICT_STYLES = {"pass": "bold green", "fail": "bold red", "unsupported": "bold yellow", "error": "bold red"}
 
 
 def print_result(console: Console, result: Result) -> None:
-    def indented(text: str, style: str = "") -> None:
-        console.print(Padding(Text(text, style), (0, 0, 0, 2), expand=False))
+    def indented(text: str, style: str = "", *, prose: bool = True) -> None:
+        """Commands, tracebacks and logs keep their lines whole."""
+        text = printable(text)
+        if prose and console.is_terminal:
+            text = textwrap.fill(text, min(console.width, 120) - 2, break_on_hyphens=False)
+        console.print(Text(textwrap.indent(text, "  "), style), soft_wrap=True)
 
-    console.print(Text.assemble((result.verdict.upper(), VERDICT_STYLES[result.verdict]), " ", result.target))
+    colour = {"pass": "green", "unsupported": "yellow"}.get(result.verdict, "red")
+    headline = Text.assemble((result.verdict.upper(), f"bold {colour}"), " ", one_line(result.target))
+    console.print(headline, soft_wrap=True)
     if result.reason:
-        console.print(Text(f"  {result.reason}"), soft_wrap=True)
+        indented(result.reason, prose=False)
     if result.cases:
         indented(_coverage(result))
     for reason, count in result.declined().most_common(5):
@@ -26,10 +32,10 @@ def print_result(console: Console, result: Result) -> None:
         console.print()
         indented(finding.summary, "bold")
         if finding.detail:
-            indented("\n".join(finding.detail.strip().splitlines()[-12:]), "dim")
+            indented("\n".join(finding.detail.strip().splitlines()[-12:]), "dim", prose=False)
         for label, text in (("replay", finding.replay), ("script", finding.reproducer)):
             if text:
-                console.print(Text(f"  {label}: {text}"), soft_wrap=True)
+                indented(f"{label}: {text}", prose=False)
 
 
 def _coverage(result: Result) -> str:

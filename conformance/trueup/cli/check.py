@@ -25,13 +25,19 @@ def command(
     from rich.text import Text
 
     from trueup.checking import check
+    from trueup.environment import describe_environment
     from trueup.result_files import write_results
     from trueup.results import Result, exit_status
     from trueup.terminal import print_result
 
     console, results = Console(highlight=False), list[Result]()
-    if json:
-        write_results(json, results)  # an unwritable path fails before the work, and no stale verdict survives
+    environment = describe_environment(seed, "check", None) if json else None
+
+    def save() -> None:
+        if json:
+            write_results(json, results, environment, complete=len(results) == len(targets))
+
+    save()  # an unwritable path fails before the work, and no stale verdict survives
     for target in targets:
         with Console(stderr=True).status(Text(f"{target}: loading")) as status:
             result = check(
@@ -47,7 +53,6 @@ def command(
                 on_case=lambda so_far: status.update(Text(f"{so_far.target}: {len(so_far.records):,} cases")),
             )
         results.append(result)
+        save()
         print_result(Console(stderr=True, highlight=False) if result.verdict == "error" else console, result)
-        if json:
-            write_results(json, results)
     raise typer.Exit(exit_status(results))

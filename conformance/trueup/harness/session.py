@@ -17,7 +17,7 @@ from trueup.harness.subject import Outcome, Trial
 from trueup.harness.worker import Worker
 from trueup.ops import load_operation
 from trueup.precision import STANDARD
-from trueup.results import Record, Result
+from trueup.results import Finding, Record, Result
 
 SLOWEST = 3.0  # seconds that a case may be expected to take: a tenth of what counts as a hang
 MOST_FINDINGS = 3
@@ -33,6 +33,7 @@ class Session:
         failures: Path | None,  # the folder for reproducers; None to stop at the first failure, unexplained
         *,
         thorough: bool = False,
+        explained: dict[Failure, Finding] | None = None,  # shared by sessions on one kernel, which add to it
         on_case: Callable[[Result], None] = lambda _: None,
     ) -> None:
         self.worker, self.result, self.failures, self.on_case = worker, result, failures, on_case
@@ -52,7 +53,7 @@ class Session:
         self._tried: set[Case] = set()
         self._accepted: Case | None = None
         self._assumed = STANDARD
-        self._explained: list[tuple[str, frozenset[str]]] = []
+        self._explained = {} if explained is None else explained
         self._crashes = 0
 
     def edge_cases(self, dtype: str) -> dict[str, list[Case]]:
@@ -135,22 +136,33 @@ class Session:
             self.result.notes.append(note)
 
     def _explain(self, case: Case, outcome: Outcome) -> None:
+        findings = self.result.findings
         self._crashes += outcome.kind in ("crash", "exception") and not self.worker.running
         self.stopped = self.failures is None or outcome.kind == "hang" or self._crashes >= MOST_CRASHES
-        known = any(kind == outcome.kind and traits <= case.traits() for kind, traits in self._explained)
-        if self.failures is None or known or len(self._explained) >= MOST_FINDINGS:
+        if self.failures is None or len(findings) - len(self._assumed) >= MOST_FINDINGS:
             return
-        failure = minimise(self.worker, Failure(case, outcome), self.worker.history[:-1], self._assumed)
-        fits = failure.outcome.fits
-        if fits and self.worker.run(Trial(case, self._assumed | {fits})).verdict != "pass":
-            failure, fits = replace(failure, outcome=replace(failure.outcome, fits=None)), None
-        finding = make_finding(self.worker.subject, failure, self.failures)
-        if fits and not failure.outcome.diagnosis:
-            # Rounding by design would fail nearly every case, and hide any real fault behind it.
-            self._assumed |= {fits}
-            self.result.notes.append(f"later cases were judged as if --precision {fits} had been given")
-            self.result.findings.append(finding)
-            return
-        self._explained.append((outcome.kind, failure.case.traits()))
-        if all(finding.case != other.case for other in self.result.findings):
-            self.result.findings.insert(len(self.result.findings) - len(self._assumed), finding)
+        finding = next((found for known, found in self._explained.items() if _same(known, case, outcome)), None)
+        if finding is None:
+            failure = minimise(self.worker, Failure(case, outcome), self.worker.history[:-1], self._assumed)
+            fits = failure.outcome.fits
+            if fits and self.worker.run(Trial(case, self._assumed | {fits})).verdict != "pass":
+                failure, fits = replace(failure, outcome=replace(failure.outcome, fits=None)), None
+            finding = make_finding(self.worker.subject, failure, self.failures)
+            if fits and not failure.outcome.diagnosis:
+                # Rounding by design would fail nearly every case, and hide any real fault behind it.
+                self._assumed |= {fits}
+                self.result.notes.append(f"later cases were judged as if --precision {fits} had been given")
+                findings.append(finding)
+                return
+            self._explained[failure] = finding
+        if all(finding.case != other.case for other in findings):
+            findings.insert(len(findings) - len(self._assumed), finding)
+
+
+def _same(known: Failure, case: Case, outcome: Outcome) -> bool:
+    """Whether a new failure has all that an explained one needed, so that shrinking it would lead there again."""
+    if known.outcome.kind != outcome.kind:
+        return False
+    # A kernel that keeps state fails cases of any kind, and each search for the history takes long.
+    stateful = bool(known.history) or not known.repeatable
+    return stateful or (known.case.traits() <= case.traits() and known.case.work()[0] <= case.work()[0])

@@ -46,7 +46,8 @@ def _groups(op: str, dtype: str, thorough: bool) -> tuple[str, ...]:
 def run_kernel_job(lab: Lab, job: Job, subject: Subject, result: Result) -> None:
     settings, emulated = lab.settings, subject.device.partition(":")[0] != job.cell.hardware
     dtypes = expand([job.cell.dtype])
-    session = Session(lab.worker(subject), result, dtypes, settings.failures, thorough=settings.thorough)
+    worker, explained = lab.worker(subject), lab.explained[subject]
+    session = Session(worker, result, dtypes, settings.failures, thorough=settings.thorough, explained=explained)
     in_main, in_others, random = EFFORT[settings.profile, emulated]
     cases: list[Case] = []
     if job.group != SEARCH:

@@ -2,6 +2,7 @@
 
 import os
 import time
+from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
@@ -9,6 +10,7 @@ import pytest
 
 from trueup.errors import CannotRun, Unavailable
 from trueup.harness.isolation import Died, Isolated
+from trueup.harness.shrinking import Failure
 from trueup.harness.subject import Subject
 from trueup.harness.worker import LOAD_SECONDS, Worker
 from trueup.result_files import result_to_data
@@ -26,6 +28,7 @@ class Lab:
     def __init__(self, settings: Settings, required: frozenset[Cell], known: tuple[KnownFailure, ...]) -> None:
         self.settings, self._required, self._known = settings, required, known
         self._device_counts = {"cpu": 1}
+        self.explained: defaultdict[Subject, dict[Failure, Finding]] = defaultdict(dict)
         self._worker: Worker | None = None
         self._process: tuple[str, Isolated] | None = None
 
@@ -107,4 +110,5 @@ def _failure_text(result: Result) -> str:
     for finding in result.findings:
         lines += [finding.summary, finding.detail, finding.replay and f"replay: {finding.replay}"]
         lines += [finding.reproducer and f"script: {finding.reproducer}"]
-    return "\n".join(filter(None, lines))
+    failed = [f"failed: {record.case}" for record in result.records if record.verdict == "fail"]
+    return "\n".join(filter(None, lines + failed[:5]))
