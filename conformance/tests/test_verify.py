@@ -29,6 +29,7 @@ CAUSES = {
     "yarn-factor": "attention factor of 1.277 is missing",
     "positions-per-step": "it is given position",
     "norm-eps": "eps is missing",
+    "norm-eps-slightly": "eps is about 0.011, not 0.01",
     "norm-order": "before it normalises",
     "norms-swapped": "weights of model.layers.1.post_attention_layernorm",
     "qk-norm-skipped": "does not run it",

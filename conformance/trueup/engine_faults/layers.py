@@ -35,7 +35,8 @@ class LayerFault:
 
     def engine(self, *arguments: Any, **options: Any) -> Engine:
         """The torch backend runs as a contract function, whose plan is a set of arguments that a fault can edit."""
-        engine = Engine(*arguments, **options | {"backend": as_function(load_backend("torch"))})
+        options["backend"] = as_function(load_backend("torch"))
+        engine = Engine(*arguments, **options)
         self.plant(engine.runner.model.blocks, self.layer)
         return engine
 
@@ -157,6 +158,8 @@ LAYER_FAULTS = (
                "llama", 0, "rope", _with_pass("mixer", _rows_as_positions)),
     LayerFault("norm-eps", _OPTION, "a norm uses the default eps, not the config's",
                "llama", 0, "attention_norm", _with_arguments("attention_norm", "rmsnorm", lambda **_: {"eps": 1e-6})),
+    LayerFault("norm-eps-slightly", _OPTION, "a norm's eps is 10% too large, which one rounding to bf16 hides",
+               "qwen3", 1, "mlp_norm", _with_arguments("mlp_norm", "rmsnorm", lambda eps, **_: {"eps": 1.1 * eps})),
     LayerFault("norm-order", _WIRING, "a norm applies its weight before it normalises",
                "qwen2", 1, "mlp_norm", _with_op("mlp_norm", rmsnorm=_weight_first)),
     LayerFault("norms-swapped", _WEIGHTS, "a layer's two norms have each other's weights",

@@ -14,6 +14,7 @@ from trueup_reference import Call, Model
 from trueup_reference.operations import ACTIVATIONS, rotary_pairs
 from trueup_reference.rounding import largest, unit_roundoff
 
+UNEXPLAINED = 0.05  # of the wrong values; a constant that is fitted to rounded results is not exact
 Mistakes = Iterator[tuple[str, dict[str, Any]]]  # in words, and as changed arguments
 
 
@@ -37,8 +38,9 @@ def likely_cause(evidence: Evidence, model: Model, formats: Formats) -> str | No
     if not np.isfinite(actual).all():
         overflows = np.abs(expected.value).max() > largest(expected.dtype)
         return f"the right result overflows {expected.dtype}" if overflows else "the result holds NaN or infinity"
+    wrong = np.sum(expected.used(actual) > 1)
     for words, changed in _MISTAKES[call.kind](evidence, actual, model) if call.kind in _MISTAKES else ():
-        if expected_call(call, formats, **changed)[evidence.index].used(actual).max() <= 1:
+        if np.sum(expected_call(call, formats, **changed)[evidence.index].used(actual) > 1) <= UNEXPLAINED * wrong:
             return words
     return _miswired(evidence) or _from_the_error(evidence, actual, formats)
 

@@ -5,8 +5,6 @@ from collections.abc import Callable, Generator, Iterator
 from dataclasses import replace
 from pathlib import Path
 
-import numpy as np
-
 from trueup.budgets.model import Formats
 from trueup.errors import CannotRun
 from trueup.hardware import prepare_process
@@ -93,7 +91,10 @@ class _Checks:
         del engine
 
         yield Stage("(b) judging each operation")
-        self._inspect(traced, formats)
+        if inspection := self._inspect(traced, self.scratch / "trace", formats):
+            self._add(inspection.records(), inspection.findings(), inspection.sensitivity())
+            result.by_layer = inspection.by_layer()
+        del inspection
         del traced
         if formats.dtype == formats.kv_dtype == "fp32":
             yield from self._compare("(a, c)", plain, formats)
@@ -101,11 +102,15 @@ class _Checks:
             yield from self._compare("(c)", plain, formats)
             del plain
             yield from self._in_float32()
-        if result.findings and not result.findings[0].case.startswith("(b)"):
+        if self._unlocated:
             result.notes.append(
-                "every operation passed (b), so look at what that cannot see: a replayed graph, the way from the head"
-                f" to the request, or an error too small to show in one operation in {formats.dtype}"
+                "every operation passed (b), so look at what a trace cannot see: a replayed graph,"
+                " or the way from the head to the request"
             )
+
+    @property
+    def _unlocated(self) -> bool:
+        return bool(self.result.findings) and not self.result.findings[0].case.startswith("(b)")
 
     def _describe(self, engine: Engine, formats: Formats) -> None:
         result = self.result
@@ -121,23 +126,19 @@ class _Checks:
                 f"no prompt fills the sliding window of {max(windows):,} keys; --tokens makes one longer"
             )
 
-    def _inspect(self, transcripts: dict[int, Transcript], formats: Formats) -> None:
+    def _inspect(self, transcripts: dict[int, Transcript], trace: Path, formats: Formats) -> Inspection | None:
         try:
-            recording = Recording(self.scratch / "trace", transcripts)
+            recording = Recording(trace, transcripts)
         except Misscheduled as error:
-            self.result.findings.append(Finding(f"scheduling: {error}.", case="(b) scheduling"))
-            return
-        with np.errstate(all="ignore"):  # the engine's values may be anything
-            inspection = Inspection(rounded_model(self.folder, formats.dtype), recording, transcripts, formats)
-            self._add(inspection.records(), inspection.findings(), inspection.sensitivity())
-        self.result.by_layer = inspection.by_layer()
+            self.result.findings.insert(0, Finding(f"scheduling: {error}.", case="(b) scheduling"))
+            return None
+        return Inspection(rounded_model(self.folder, formats.dtype), recording, transcripts, formats)
 
     def _compare(self, check: str, transcripts: dict[int, Transcript], formats: Formats) -> Stages:
         yield Stage(f"{check} running the reference, exactly and with the rounding of {formats}")
         model = rounded_model(self.folder, formats.dtype)
-        with np.errstate(all="ignore"):
-            comparison = compare(check, model, list(transcripts.values()), formats, self.driver.plan.seed)
-            self._add(comparison.records(), comparison.findings(), comparison.sensitivity())
+        comparison = compare(check, model, list(transcripts.values()), formats, self.driver.plan.seed)
+        self._add(comparison.records(), comparison.findings(), comparison.sensitivity())
 
     def _in_float32(self) -> Stages:
         """Check (a). Many kernels exist only in 16 bits, and others' refuse float32 with any exception they like."""
@@ -156,12 +157,27 @@ class _Checks:
             if reasons:
                 self.result.notes.append(f"(a) ran on the torch backend, as this one cannot run fp32: {reasons[0]}")
             yield from self._compare("(a)", transcripts, formats)
+            if self._unlocated:
+                yield from self._locate_in_float32(driver)
             return
         self.result.records.append(Record("(a)", "declined", note=f"(a) could not run in fp32: {reasons[-1]}"))
 
-    def _send_in_float32(self, driver: Driver) -> Generator[Stage, None, tuple[dict[int, Transcript], Formats]]:
+    def _locate_in_float32(self, driver: Driver) -> Stages:
+        """A fault that hides below one operation's rounding in 16 bits, such as a wrong eps, shows in 32."""
+        trace, result = self.scratch / "fp32-trace", self.result
+        transcripts, formats = yield from self._send_in_float32(driver, Trace.to_folder(trace))
+        yield Stage("(b) judging each operation in fp32")
+        if (inspection := self._inspect(transcripts, trace, formats)) and (findings := inspection.findings()):
+            result.findings[:0] = findings
+            result.by_layer = list(map(max, result.by_layer, inspection.by_layer()))
+            result.notes.append("the wrong operation was found by repeating (b) in fp32")
+
+    def _send_in_float32(
+        self, driver: Driver, trace: Trace | None = None
+    ) -> Generator[Stage, None, tuple[dict[int, Transcript], Formats]]:
         yield Stage("loading the model in fp32")
         with driver.open("fp32", "fp32") as engine:
+            engine.trace = trace
             return (yield from driver.send(engine, "the fp32 run")), driver.formats(engine)
 
     def _add(self, records: list[Record], findings: list[Finding], sensitivity: str) -> None:

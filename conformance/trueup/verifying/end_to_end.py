@@ -92,6 +92,7 @@ def _scored_rows(observer: Callable[[Call], Any], first: int, call: Call) -> Any
     return observer(call)[first:] if feeds_head(call) else observer(call)
 
 
+@np.errstate(invalid="ignore")
 def _logprobs(logits: np.ndarray) -> np.ndarray:
     shifted = logits.astype(np.float64) - logits.max()
     return shifted - np.log(np.exp(shifted).sum())

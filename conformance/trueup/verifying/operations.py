@@ -57,6 +57,7 @@ class _Tally:
 
 
 class Inspection:
+    @np.errstate(all="ignore")  # the engine's values may be anything
     def __init__(
         self, model: Model, recording: Recording, transcripts: Mapping[int, Transcript], formats: Formats
     ) -> None:
@@ -87,6 +88,7 @@ class Inspection:
             f" The most used is {tally.used:,.0%}, at {_label(place)}"
         )
 
+    @np.errstate(all="ignore")
     def findings(self) -> list[Finding]:
         if self._first is None:
             return []
