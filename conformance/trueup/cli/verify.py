@@ -9,7 +9,7 @@ from trueup.cli._options import Precision
 
 def command(
     model: Annotated[str, typer.Argument(help="A checkpoint folder, a Hugging Face name, or tiny:FAMILY.")],
-    device: Annotated[str | None, Option(help="cpu, cuda or cuda:N. [default: a GPU if there is one]")] = None,
+    device: Annotated[str | None, Option(help="cpu, cuda, cuda:N or npu. [default: a GPU or NPU if there is one]")] = None,
     dtype: Annotated[
         str | None,
         Option(help="fp32, fp16, bf16, or fp8 for bf16 with that cache. [default: fp32 on a CPU, else the model's]"),
@@ -19,7 +19,9 @@ def command(
         str | None, Option(help="A backend's name, or an attention kernel as FILE.py:FUNC or module:FUNC.")
     ] = None,
     layout: Annotated[str | None, Option(help="The parallel layout, such as tp=1.")] = None,
-    page_size: Annotated[int, Option(min=1, max=4096, help="Tokens per page.")] = 16,
+    page_size: Annotated[
+        int | None, Option(min=1, max=4096, help="Tokens per page. [default: 16, or what the backend prefers]")
+    ] = None,
     tokens: Annotated[int, Option(help="The length of the longest prompt, if the context has room.")] = 160,
     seed: Annotated[int, Option(min=0, help="Chooses the prompts, and a tiny model's weights.")] = 0,
     precision: Precision = None,

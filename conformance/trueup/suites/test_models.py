@@ -31,8 +31,6 @@ def test_model(trueup_job: Job, trueup_lab: Lab, request: pytest.FixtureRequest)
     cell, family, settings = trueup_job.cell, trueup_job.group, trueup_lab.settings
 
     def work(result: Result, device: str) -> None:
-        if device.startswith("npu"):
-            raise Unavailable("the engine does not run on an NPU")
         emulated = device.partition(":")[0] != cell.hardware
         # Every family runs in some dtype, and every dtype with some family.
         turn = (list(FAMILIES).index(family) - DTYPES.index(cell.dtype)) % min(len(FAMILIES), len(DTYPES))

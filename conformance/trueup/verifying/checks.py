@@ -117,7 +117,7 @@ class _Checks:
         result.hardware, result.ran, result.precision = engine.device.type, "device", tuple(sorted(formats.precision))
         result.dtype = formats.dtype if formats.kv_dtype == formats.dtype else f"{formats.dtype}+{formats.kv_dtype}"
         longest = self.driver.longest_prompt(engine)
-        graphs = "static graph buffers" if engine.device.type == "cpu" else "CUDA graphs"
+        graphs = "static graph buffers" if engine.device.type == "cpu" else f"{engine.device.type.upper()} graphs"
         settings = f"backend {self.driver.plan.backend}", graphs if engine.replay else "no graphs"
         result.notes.append(f"{', '.join(settings)}, prompts of up to {longest:,} tokens")
         windows = [group.retention.window or 0 for group in engine.cache.groups]

@@ -55,7 +55,7 @@ class Driver:
         if dtype in ("fp8", *FP8):
             dtype, kv_dtype = "bf16", kv_dtype or dtype
         try:
-            return self.make_engine(
+            engine = self.make_engine(
                 self.model,
                 device=plan.device,
                 dtype=dtype,
@@ -69,6 +69,11 @@ class Driver:
             )
         except (Unsupported, torch.OutOfMemoryError) as error:
             raise Declined(str(error)) from None
+        if engine.fallbacks:  # a pass would then be the torch backend's
+            engine.close()
+            layer = min(engine.fallbacks)
+            raise Declined(f"backend {plan.backend} cannot run layer {layer}: {engine.fallbacks[layer]}")
+        return engine
 
     def formats(self, engine: Engine) -> Formats:
         return Formats(canonical(str(engine.dtype)), canonical(str(engine.kv_dtype)), self.precision)

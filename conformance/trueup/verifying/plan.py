@@ -20,7 +20,7 @@ class Plan:
     kv_dtype: str | None = None
     backend: str | None = None  # a name, FILE.py:FUNC or module:FUNC
     layout: str | None = None
-    page_size: int = 16
+    page_size: int | None = None
     tokens: int = 160  # of the longest prompt
     seed: int = 0
     precision: str = ""  # besides what the attention function itself declares
