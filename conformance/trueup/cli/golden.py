@@ -1,0 +1,86 @@
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from trueup.bundled import bundled
+
+MOST_SHOWN = 5  # findings of one target
+Folder = Annotated[Path | None, typer.Option(file_okay=False, help="The goldens. [default: those that trueup ships]")]
+Only = Annotated[list[str] | None, typer.Option(metavar="NAME", help="An operation or a model; repeatable.")]
+
+command = typer.Typer(help="Stored inputs, answers and budgets.", no_args_is_help=True, rich_markup_mode=None)
+
+
+@command.command()
+def check(
+    device: Annotated[str, typer.Option(help="cpu, cuda, cuda:1 or npu. On a CPU, Triton is interpreted.")] = "cpu",
+    backend: Annotated[
+        list[str] | None,
+        typer.Option(help="A backend, reference, or FILE.py:FUNC; repeatable. [default: reference and every backend]"),
+    ] = None,
+    only: Only = None,
+    folder: Folder = None,
+    timeout: Annotated[int, typer.Option(min=1, max=86_400, help="Seconds for one operation or model.")] = 900,
+    json: Annotated[Path | None, typer.Option(dir_okay=False, help="Also write the results here.")] = None,
+) -> None:
+    """Hold the reference and every backend that runs here to the stored answers."""
+    from dataclasses import replace
+
+    from rich.console import Console
+    from rich.text import Text
+
+    from trueup.goldens.checking import check_goldens, check_status
+    from trueup.result_files import write_results
+    from trueup.results import Result
+    from trueup.terminal import print_result
+
+    if json:
+        write_results(json, [])  # no stale verdict survives a refusal
+    with Console(stderr=True).status("loading") as status:
+        results: list[Result] = list(
+            check_goldens(
+                folder or bundled("golden"),
+                device,
+                backend or (),
+                only or (),
+                timeout,
+                lambda request: status.update(Text(f"{request.target}: {request.name}")),
+            )
+        )
+    for result in results:
+        more = [f"showing {MOST_SHOWN} of {len(result.findings)} failures"] * (len(result.findings) > MOST_SHOWN)
+        shown = replace(result, findings=result.findings[:MOST_SHOWN], notes=more)
+        print_result(Console(stderr=result.verdict == "error", highlight=False), shown)
+    if json:
+        write_results(json, results)
+    raise typer.Exit(check_status(results, named=bool(backend)))
+
+
+@command.command()
+def update(
+    only: Only = None,
+    folder: Folder = None,
+    yes: Annotated[bool, typer.Option("--yes", help="Write without asking.")] = False,
+) -> None:
+    """Make the goldens afresh, show what changed and why, and write them if you agree."""
+    from collections import Counter
+
+    from trueup.errors import CannotRun
+    from trueup.goldens.updating import plan_update
+
+    planned = plan_update(folder or bundled("golden"), only or ())
+    if not planned.changes:
+        typer.echo("The goldens are up to date.")
+        return
+    for change in planned.changes:
+        typer.echo(f"{change.what:<8} {change.case}\n         {change.why}")
+    counts = Counter(change.what for change in planned.changes)
+    typer.echo("Changes: " + ", ".join(f"{count} {what}" for what, count in counts.items()))
+    try:
+        if not yes:
+            typer.confirm(f"Write them to {planned.old.folder}?", abort=True)
+    except typer.Abort:
+        raise CannotRun("nothing was written; --yes writes without asking") from None
+    planned.write()
+    typer.echo(f"Wrote {planned.old.folder}.")

@@ -1,0 +1,4 @@
+"""Stored inputs, answers and budgets. docs/goldens.md describes the files."""
+
+SUITE = "goldens"
+REFERENCE = "reference"  # stands for the float64 reference among the targets

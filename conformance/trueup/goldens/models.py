@@ -1,0 +1,74 @@
+"""A tiny model's goldens: a checkpoint, a prompt, its greedy continuation and the logits of both."""
+
+from collections.abc import Iterable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from trueup.budgets.model import RUNS, Formats, emulated_call, envelope, margin
+from trueup.draws import Draws
+from trueup.goldens.manifest import LOGITS, StoredCase
+from trueup.goldens.tensors import Arrays, Golden
+from trueup.precision import STANDARD, Precision
+from trueup.running.matrix import DTYPES
+from trueup.tiny import FAMILIES, write_tiny
+from trueup_reference import Model, load_model
+
+MADE = (
+    "The checkpoint is trueup.tiny's for seed 0, narrowed, with weights that bf16, fp16 and fp32 all hold exactly."
+    " The prompt follows from the raw bits of PCG64. Logits and greedy tokens are trueup_reference's, in float64."
+    " Budgets are the envelope of trueup.budgets.model."
+)
+PROMPT_TOKENS, NEW_TOKENS = 30, 6  # decoding crosses into a third page of 16
+CHECKPOINT_FILES = ("config.json", "model.safetensors")
+_NARROW = {"hidden_size": 64, "intermediate_size": 96}  # so that every family fits the folder
+
+
+def make_golden(family: str, scratch: Path) -> tuple[Golden, dict[str, bytes]]:
+    """With the checkpoint's files."""
+    narrowed: dict[str, Any] = {name: size for name, size in _NARROW.items() if name in FAMILIES[family].config}
+    model = load_model(write_tiny(family, scratch, dtype="bfloat16", **narrowed))
+    tokens = Draws(0, "golden prompt").integers(model.decoder.vocabulary, PROMPT_TOKENS)
+    for _ in range(NEW_TOKENS):
+        tokens = np.append(tokens, model.logits(tokens)[-1].argmax())
+    about = f"{PROMPT_TOKENS} tokens of prompt and {NEW_TOKENS} greedy ones"
+    golden = Golden(
+        StoredCase(family, about, LOGITS, list(DTYPES)),
+        {"prompt": tokens[:PROMPT_TOKENS]},
+        {"logits": model.logits(tokens[:-1]), "greedy": tokens[PROMPT_TOKENS:]},
+        model_budgets(model, tokens[:-1], DTYPES, STANDARD),
+    )
+    return golden, {name: (scratch / name).read_bytes() for name in CHECKPOINT_FILES}
+
+
+def fed_tokens(golden: Golden) -> np.ndarray:
+    return np.concatenate([golden.inputs["prompt"], golden.answers["greedy"][:-1]])
+
+
+class _Noise:
+    """In place of a NumPy generator, whose distributions may change."""
+
+    def __init__(self, run: int) -> None:
+        self._draws = Draws(run, "golden rounding")
+
+    def random(self, shape: tuple[int, ...], dtype: type) -> np.ndarray:
+        return self._draws.uniform(*shape).astype(dtype)
+
+
+def model_budgets(model: Model, tokens: np.ndarray, dtypes: Iterable[str], precision: Precision) -> Arrays:
+    """[positions] for each dtype, and under "together" the limit for the first 1, 2, ... positions as a whole."""
+    exact = model.logits(tokens)
+    budgets = {"together": np.array([margin(count + 1) / margin(1) for count in range(len(tokens))])}
+    for dtype in dtypes:
+        formats = Formats("bf16", "e4m3", precision) if dtype == "fp8" else Formats(dtype, dtype, precision)
+        noises: list[Any] = [_Noise(run) for run in range(RUNS)]
+        runs = [model.logits(tokens, partial(emulated_call, formats=formats, random=noise)) for noise in noises]
+        budgets[dtype] = margin(1) * envelope(rms(np.array(runs) - exact))
+    return {name: budget.astype(np.float32) for name, budget in budgets.items()}
+
+
+def rms(values: np.ndarray) -> np.ndarray:
+    """Over the last axis. NaN counts as infinite."""
+    return np.nan_to_num(np.sqrt(np.mean(np.square(values), axis=-1)), nan=np.inf, posinf=np.inf)
