@@ -65,7 +65,7 @@ def test_each_fault_is_caught_by_the_group_that_is_meant_to(fault):
     result = fault.detect()
     assert (result.verdict, result.group) == ("fail", getattr(serving, fault.name).aimed_at)
     # A fault that merely crashed would show nothing about the checks.
-    assert result.findings[0].kind == "value" or fault.name == "EvictionLeaksPage"
+    assert result.findings[0].kind == "value"
 
 
 @pytest.mark.parametrize("dtype", ["bf16", "fp8"])

@@ -7,7 +7,7 @@ from trueup.invariance.shadow import DeviceLost, RecordingBackend, Row, ShadowPo
 from trueup.invariance.violations import Violation
 from trueup.invariance.workloads import UNIFORM, window_pages
 from trueup.reports.words import counted
-from trueup_engine import Completion, StepTrace, Trace
+from trueup_engine import CacheCorrupt, Completion, StepTrace, Trace
 
 EVENTS = ("a prefix hit", "a preemption", "an eviction", "an abort", "a failed step", "a padded replay")
 
@@ -99,6 +99,10 @@ class Audit:
     def evict(self, pages: int | None) -> None:
         if self.engine.evict(pages):
             self.events.add("an eviction")
+        try:  # a free page that is lost here would otherwise show only as an exception, much later
+            self.engine.check_integrity()
+        except CacheCorrupt as error:
+            raise Violation(f"after an eviction, {error}") from None
 
     def finish(self) -> None:
         """Every request ends, and then one request can have every page of both pools."""
