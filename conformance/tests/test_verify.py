@@ -190,10 +190,10 @@ def test_a_kernel_without_float32_gets_check_a_on_torch(kernels):
     assert {record.case[:3] for record in result.records} == {"(a)", "(b)", "(c)"}
 
 
-def test_a_kernel_without_a_window_is_unsupported(kernels):
+def test_a_layer_that_the_kernel_declines_runs_on_torch_and_is_shown(kernels):
     result = with_kernel("narrow", "tiny:qwen2")
-    assert result.verdict == "unsupported"
-    assert "'window'" in result.reason
+    assert result.verdict == "pass"
+    assert list(result.declined()) == ["a layer ran on torch instead: narrow has no parameter 'window'"]
 
 
 @pytest.mark.parametrize(

@@ -37,7 +37,7 @@ def windowed(q, k_cache, v_cache, page_table, q_lens, kv_lens, scale, window=Non
 
 def test_names():
     assert backend_names()[:2] == ["torch", "triton"]
-    assert [default_backend(device) for device in (CPU, "cuda:1", "npu")] == ["torch", "triton", "torch"]
+    assert [default_backend(device) for device in (CPU, "cuda:1", "npu")] == ["torch", "triton", "ascend"]
     with pytest.raises(ValueError, match="unknown backend 'trition'; choose from torch, triton"):
         load_backend("trition")
 

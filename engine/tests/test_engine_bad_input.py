@@ -100,7 +100,7 @@ def test_weights_that_are_not_there(folder):
         ({"kv_dtype": torch.int8}, "kv_dtype must be one of"),
         ({"backend": "fastest"}, "unknown backend"),
         ({"backend": lambda q: q}, "must take"),
-        ({"backend": lambda q, k_cache, v_cache, page_table, q_lens, kv_lens, scale: q}, "layer 1.*window"),
+        ({"graph_tokens": 0}, "graph_tokens"),
         ({"layout": "tp=2"}, "single rank"),
         ({"layout": "tp:1"}, "cannot read"),
         ({"speculate": "ngram"}, "not implemented"),

@@ -1,5 +1,6 @@
 """The engine's public face."""
 
+import logging
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, closing, nullcontext
@@ -11,6 +12,8 @@ import torch
 from torch import Tensor
 
 from trueup_engine import options, pools
+from trueup_engine.backends.base import Backend
+from trueup_engine.backends.fallback import cover, describe_fallback
 from trueup_engine.cache.integrity import check_cache
 from trueup_engine.cache.manager import CacheManager
 from trueup_engine.checkpoint import TensorFiles, locate, read_json
@@ -26,7 +29,7 @@ from trueup_engine.options import BackendChoice
 from trueup_engine.params import SamplingParams
 from trueup_engine.replay import Replay
 from trueup_engine.request import Completion, Request, Update
-from trueup_engine.runner import Runner
+from trueup_engine.runner import Runner, attention_spec
 from trueup_engine.sampling import read_out
 from trueup_engine.scheduler import MOST_LOGIT_ROWS, Scheduler
 from trueup_engine.spec import Retention
@@ -62,7 +65,7 @@ class Engine:
         kv_dtype: str | torch.dtype | None = None,
         backend: BackendChoice | tuple[BackendChoice, BackendChoice] = None,
         layout: str | None = None,
-        page_size: int = 16,
+        page_size: int | None = None,
         speculate: str | None = None,
         *,
         pool_tokens: int | None = None,
@@ -71,24 +74,31 @@ class Engine:
         max_requests: int = 256,
         prefix_cache: bool = True,
         graphs: bool | None = None,
+        graph_tokens: int = 1,
         trace: Trace | Callable[[StepTrace], None] | None = None,
     ) -> None:
         if speculate is not None:
             raise BadOption(f"speculate={speculate!r}: speculative decoding is not implemented")
-        options.require_positive(pool_tokens=pool_tokens, window_pool_tokens=window_pool_tokens)
-        options.require_positive(page_size=page_size or 0, max_requests=max_requests or 0, step_tokens=step_tokens)
+        options.require_positive(page_size=page_size, pool_tokens=pool_tokens, window_pool_tokens=window_pool_tokens)
+        options.require_positive(
+            max_requests=max_requests or 0, graph_tokens=graph_tokens or 0, step_tokens=step_tokens
+        )
         self.device = options.choose_device(device)
-        on_gpu = self.device.type == "cuda"
+        on_gpu = self.device.type != "cpu"
         backends = options.choose_backends(backend, self.device)
-        if graphs and on_gpu and not backends[1].capturable:
-            raise BadOption(f"graphs cannot be used: backend {backends[1].name} cannot be captured")
+        page_size = page_size or max(each.preferred_page_size for each in backends)
 
         config = read_json(locate(path, weights=False) / "config.json")
         self.spec = parse_config(config)
-        self.mesh = Mesh.from_layout(layout, len(self.spec.layers))
+        self.mesh = Mesh.from_layout(layout, len(self.spec.layers), self.device.type)
         saved_dtype = config.get("dtype") or config.get("torch_dtype") or "bf16"
         self.dtype = options.choose_dtype(dtype or (saved_dtype if on_gpu else "fp32"))
         self.kv_dtype = options.choose_dtype(kv_dtype or self.dtype, for_cache=True)
+        self.fallbacks: dict[int, str] = {}  # the layers that a backend declined, and why
+        backends = self._with_fallbacks(backends, page_size)
+        if graphs and on_gpu and not backends[1].capturable:
+            name = "torch" if self.fallbacks else backends[1].name
+            raise BadOption(f"graphs cannot be used: backend {name} cannot be captured")
         self.folder = locate(path, weights=True)
         self.intake = Intake(self.folder, self.spec)
         self.trace = trace
@@ -102,7 +112,8 @@ class Engine:
         self.cache = CacheManager(capacities, page_size, prefix_cache=prefix_cache)
         self.scheduler = Scheduler(self.cache, step_tokens, max_requests)
         self.runner = Runner(model, backends, capacities, page_size, self.kv_dtype)
-        self.replay = Replay(self.runner) if (on_gpu and backends[1].capturable if graphs is None else graphs) else None
+        graphs = on_gpu and backends[1].capturable if graphs is None else graphs
+        self.replay = Replay(self.runner, graph_tokens) if graphs else None
 
         self._steps = 0
         self._closed = False
@@ -199,14 +210,27 @@ class Engine:
             self.abort(request_id)
         self._closed = True
         del self.replay, self.runner
-        if self.device.type == "cuda":
-            torch.cuda.empty_cache()
+        if self.device.type != "cpu":
+            torch.get_device_module(self.device).empty_cache()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def _with_fallbacks(self, backends: tuple[Backend, Backend], page_size: int) -> tuple[Backend, Backend]:
+        specs = {
+            layer: attention_spec(self.spec.layers[layer].mixer, page_size, self.dtype, self.kv_dtype, self.device)
+            for layer in self.mesh.layers
+        }
+        covering = {}
+        for backend in dict.fromkeys(backends):
+            covering[backend], declined = cover(backend, specs)
+            if declined:
+                self.fallbacks |= declined
+                logging.getLogger(__package__).warning(describe_fallback(backend.name, declined, len(specs)))
+        return covering[backends[0]], covering[backends[1]]
 
     def _size_pools(
         self, page_size: int, step_tokens: int, max_requests: int, pool_tokens: int | None, window_tokens: int | None
@@ -274,4 +298,4 @@ class Engine:
             self._inboxes.get(update.request_id, self._outbox).append(update)
 
     def _on_device(self) -> AbstractContextManager[Any]:
-        return torch.cuda.device(self.device) if self.device.type == "cuda" else nullcontext()
+        return nullcontext() if self.device.type == "cpu" else torch.get_device_module(self.device).device(self.device)

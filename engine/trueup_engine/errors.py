@@ -10,7 +10,7 @@ class BadOption(EngineError):
 
 
 class Unsupported(BadOption):
-    """A backend declines one of the model's layers."""
+    """No backend can run one of the model's layers."""
 
 
 class BadCheckpoint(EngineError):

@@ -20,20 +20,29 @@ _STORAGE = MappingProxyType(
 )
 
 
+def device_count(device_type: str) -> int:
+    """Leaves the device uninitialised. torch has an `npu` module only where torch_npu is installed."""
+    module = getattr(torch, device_type, None)
+    return module.device_count() if module else 0
+
+
 def choose_device(device: str | torch.device | None) -> torch.device:
     if device is None:
-        device = "cuda" if torch.cuda.is_available() else "cpu"
+        device = "cuda" if torch.cuda.is_available() else "npu" if device_count("npu") else "cpu"
+    if str(device).startswith("npu") and not hasattr(torch, "npu"):
+        raise BadOption(f"device {device} is not available: it needs an Ascend NPU with CANN and torch_npu")
     try:
         chosen = torch.device(device)
     except (RuntimeError, TypeError) as error:
         raise BadOption(f"unknown device {device!r}; name one as torch does, such as cpu or cuda:0") from error
-    if chosen.type not in ("cpu", "cuda"):
-        raise BadOption(f"the engine runs on cpu and cuda, not on {chosen.type}")
+    if chosen.type not in ("cpu", "cuda", "npu"):
+        raise BadOption(f"the engine runs on cpu, cuda and npu, not on {chosen.type}")
     if chosen.type == "cpu":
         return torch.device("cpu")
-    if (chosen.index or 0) >= torch.cuda.device_count():
-        raise BadOption(f"device {chosen} is not available: torch sees {torch.cuda.device_count()} CUDA devices")
-    return torch.device("cuda", torch.cuda.current_device() if chosen.index is None else chosen.index)
+    if (chosen.index or 0) >= (count := device_count(chosen.type)):
+        raise BadOption(f"device {chosen} is not available: torch sees {count} {chosen.type.upper()} devices")
+    index = torch.get_device_module(chosen).current_device() if chosen.index is None else chosen.index
+    return torch.device(chosen.type, index)
 
 
 def choose_dtype(spelling: str | torch.dtype, *, for_cache: bool = False) -> torch.dtype:

@@ -21,9 +21,10 @@ _CONTAINER_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/mem
 
 def spare_bytes(device: torch.device, working_bytes: int) -> int:
     """What the pools may take by default, given what a step needs besides."""
-    if device.type == "cuda":
-        torch.cuda.empty_cache()
-        return int(_GPU_SHARE * max(torch.cuda.mem_get_info(device)[0] - working_bytes, 0))
+    if device.type != "cpu":
+        accelerator = torch.get_device_module(device)
+        accelerator.empty_cache()
+        return int(_GPU_SHARE * max(accelerator.mem_get_info(device)[0] - working_bytes, 0))
     limits = [file.read_text().strip() for file in _CONTAINER_LIMITS if file.exists()]
     room = [int(limit) - psutil.Process().memory_info().rss for limit in limits if limit != "max"]
     return int(_CPU_SHARE * max(min([psutil.virtual_memory().available, *room]), 0))

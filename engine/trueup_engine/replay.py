@@ -1,10 +1,11 @@
-"""Graph replay: steps of one token per request are padded to a few fixed shapes, each with static buffers."""
+"""Graph replay: steps with few tokens per request are padded to a few fixed shapes, each with static buffers."""
 
 from dataclasses import dataclass, replace
+from functools import partial
 
-import torch
 from torch import Tensor
 
+from trueup_engine.graphs import Graph, HostArguments
 from trueup_engine.layers import Pass
 from trueup_engine.runner import Runner, StepBuffers
 from trueup_engine.step import Step
@@ -27,46 +28,58 @@ def bucket_of(requests: int, pages: int) -> tuple[int, int]:
 @dataclass
 class _Bucket:
     buffers: StepBuffers
-    frozen: Pass  # from the first step of this shape; later steps only refill its buffers
-    graph: tuple[torch.cuda.CUDAGraph, Tensor] | None = None
+    frozen: Pass | None = None  # the captured one; later steps only refill its buffers
+    graph: Graph | None = None
 
 
 class Replay:
     """Wraps `Runner.hidden`. A shape is captured when it first occurs.
 
-    On a CPU, or under a trace, the first step's pass is run again in place of a graph. That freezes what a capture
-    would freeze, so a plan that keeps a length outside its buffers goes stale here too. A backend that does not claim
-    to be capturable (on a CPU only) gets the padding and the static buffers, but its current plan.
+    Under a trace the captured pass is run again in place of its graph, so a plan that keeps a length outside its
+    buffers goes stale there too. A backend that does not claim to be capturable gets the padding and the static
+    buffers, but its current plan.
     """
 
-    def __init__(self, runner: Runner) -> None:
+    def __init__(self, runner: Runner, most_tokens: int = 1) -> None:
+        """Steps in which a request brings more than `most_tokens` run eagerly."""
         self.runner = runner
-        self.buckets: dict[tuple[int, int], _Bucket] = {}
-        self._memory = torch.cuda.graph_pool_handle() if runner.device.type == "cuda" else None
+        self.most_tokens = most_tokens
+        self.graphs = runner.decode_backend.graphs(runner.device)
+        self.buckets: dict[tuple[int, int, int], _Bucket] = {}
 
     def hidden(self, step: Step, record: Recorder | None) -> Tensor:
         """The result has padding rows, and is valid until the next call."""
-        if not step.single_tokens:
+        if step.q_lens.max(initial=0) > self.most_tokens:
             return self.runner.hidden(step, record)
-        shape = rows, width = bucket_of(len(step.q_lens), max(table.shape[1] for table in step.page_tables.values()))
-        padded = step.pad(rows, rows, width)
-        if shape in self.buckets:
-            current = self.runner.prepare(padded, self.buckets[shape].buffers)
-            if not current.backend.capturable:
-                self.buckets[shape].frozen = current
-        else:
-            buffers = StepBuffers(self.runner.device, static=True)
-            self.buckets[shape] = _Bucket(buffers, self.runner.prepare(padded, buffers))
+        shape, model = self._shape(step), self.runner.model
+        if shape not in self.buckets:
+            self.buckets[shape] = _Bucket(StepBuffers(self.runner.device, static=True))
         bucket = self.buckets[shape]
-        if bucket.graph is not None and record is None:
-            graph, hidden = bucket.graph
-            graph.replay()
-            return hidden
+        current = self.runner.prepare(step.pad(*shape), bucket.buffers)
+        if not current.backend.capturable:
+            return model(replace(current, record=record))
+        if (arguments := _host_arguments(current)) is None:
+            return self.runner.hidden(step, record)
+        if bucket.graph and record is None:
+            return bucket.graph(arguments)
+        bucket.frozen = bucket.frozen or current
         # This run also compiles the kernels. The capture after it executes nothing, so no step runs twice.
-        hidden = self.runner.model(replace(bucket.frozen, record=record))
-        if self._memory is not None and bucket.graph is None:
-            graph = torch.cuda.CUDAGraph()
-            with torch.cuda.graph(graph, pool=self._memory, capture_error_mode="thread_local"):
-                captured = self.runner.model(bucket.frozen)
-            bucket.graph = graph, captured
+        hidden = model(replace(current if arguments else bucket.frozen, record=record))
+        bucket.graph = bucket.graph or self.graphs.capture(partial(model, bucket.frozen))
         return hidden
+
+    def _shape(self, step: Step) -> tuple[int, int, int]:
+        """Rows, requests and pages. With several tokens each, a padding request is kept to own the padding rows."""
+        pages = max(table.shape[1] for table in step.page_tables.values())
+        requests, width = bucket_of(len(step.q_lens) + (not step.single_tokens), pages)
+        return requests * (1 if step.single_tokens else self.most_tokens), requests, width
+
+
+def _host_arguments(run: Pass) -> HostArguments | None:
+    """In the order of the calls. Layers of different kinds may have different lengths."""
+    joined: HostArguments = []
+    for layer in sorted(run.layers):
+        if (arguments := run.backend.host_arguments(run.layers[layer].plan)) is None:
+            return None
+        joined += arguments
+    return joined

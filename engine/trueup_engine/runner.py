@@ -17,6 +17,24 @@ from trueup_engine.step import Step
 from trueup_engine.trace import Recorder
 
 
+def attention_spec(
+    mixer: SoftmaxAttention, page_size: int, dtype: torch.dtype, kv_dtype: torch.dtype, device: torch.device
+) -> AttentionSpec:
+    return AttentionSpec(
+        q_heads=mixer.q_heads,
+        kv_heads=mixer.kv_heads,
+        dk=mixer.head_dim,
+        dv=mixer.head_dim,
+        page_size=page_size,
+        dtype=dtype,
+        kv_dtype=kv_dtype,
+        device=device,
+        scale=mixer.head_dim**-0.5,
+        window=mixer.window,
+        has_kv_scales=kv_dtype.itemsize == 1,
+    )
+
+
 class StepBuffers:
     """Device memory for a step's inputs, and for each kind of layer's plan."""
 
@@ -42,7 +60,7 @@ class Runner:
         self.kinds: dict[tuple[AttentionSpec, Retention], list[int]] = {}  # layers that share a plan
         for layer in model.blocks:
             mixer = model.spec.layers[layer].mixer
-            spec, state = self._attention_spec(mixer, page_size, kv_dtype), mixer.state
+            spec, state = attention_spec(mixer, page_size, model.embedding.dtype, kv_dtype, self.device), mixer.state
             if (spec, state.retention) not in self.kinds:
                 for backend in backends:
                     if reasons := backend.unsupported(spec):
@@ -61,7 +79,7 @@ class Runner:
         slots = {key: buffers.inputs.upload(f"slots.{key}", step.slots(key)) for key in step.page_tables}
         layers = {}
         for (spec, retention), members in self.kinds.items():
-            plan = backend.plan(spec, step.ragged(retention), buffers.plans[spec])
+            plan = backend.plan(spec, step.ragged(retention, len(self.caches[members[0]][0])), buffers.plans[spec])
             kind_slots = slots[retention]
             for layer in members:
                 layers[layer] = LayerInputs(self.caches[layer], self.kv_scales[layer], kind_slots, plan)
@@ -82,18 +100,3 @@ class Runner:
         if record:
             record(None, "head", {"x": x}, {"out": out}, rows)
         return out.float()
-
-    def _attention_spec(self, mixer: SoftmaxAttention, page_size: int, kv_dtype: torch.dtype) -> AttentionSpec:
-        return AttentionSpec(
-            q_heads=mixer.q_heads,
-            kv_heads=mixer.kv_heads,
-            dk=mixer.head_dim,
-            dv=mixer.head_dim,
-            page_size=page_size,
-            dtype=self.model.embedding.dtype,
-            kv_dtype=kv_dtype,
-            device=self.device,
-            scale=mixer.head_dim**-0.5,
-            window=mixer.window,
-            has_kv_scales=kv_dtype.itemsize == 1,
-        )

@@ -45,12 +45,12 @@ class Step:
         """int64 [rows]: page * page_size + offset, where each row's key is stored."""
         pages, offsets = np.divmod(last_indices(self.kv_lens, self.q_lens), self.page_size)
         owners = np.repeat(np.arange(len(self.q_lens)), self.q_lens)
-        slots = np.full(self.rows, PADDING_PAGE * self.page_size, np.int64)
+        slots = PADDING_PAGE * self.page_size + np.arange(self.rows, dtype=np.int64) % self.page_size
         slots[: len(owners)] = self.page_tables[retention][owners, pages].astype(np.int64) * self.page_size + offsets
         return slots
 
-    def ragged(self, retention: Retention) -> Ragged:
-        return Ragged(self.q_lens, self.kv_lens, self.page_tables[retention], self.rows)
+    def ragged(self, retention: Retention, pool_pages: int | None = None) -> Ragged:
+        return Ragged(self.q_lens, self.kv_lens, self.page_tables[retention], self.rows, pool_pages=pool_pages)
 
     def pad(self, rows: int, requests: int, max_pages: int) -> "Step":
         """The same work in larger shapes. Padding requests have no queries and no keys."""

@@ -20,7 +20,9 @@ if TYPE_CHECKING:
 class EngineOptions:
     """None leaves the choice to the engine."""
 
-    device: Annotated[str | None, Option(help="cpu, cuda or cuda:N. Default: a GPU if there is one.")] = None
+    device: Annotated[str | None, Option(help="cpu, cuda, cuda:N or npu. Default: a GPU or NPU if there is one.")] = (
+        None
+    )
     dtype: Annotated[str | None, Option(help="fp32, fp16 or bf16. Default: fp32 on a CPU, else the checkpoint's.")] = (
         None
     )
@@ -28,7 +30,7 @@ class EngineOptions:
     backend: Annotated[str | None, Option(help="A backend's name. Default: the fastest for the device.")] = None
     decode_backend: Annotated[str | None, Option(help="Another backend for steps of one token per request.")] = None
     layout: Annotated[str | None, Option(help="The parallel layout. Only a single rank is implemented.")] = None
-    page_size: Annotated[int | None, Option(help="Tokens per page. Default: 16.")] = None
+    page_size: Annotated[int | None, Option(help="Tokens per page. Default: 16, and 128 on Ascend.")] = None
     speculate: Annotated[str | None, Option(help="Speculative decoding. Not implemented.")] = None
     pool_tokens: Annotated[int | None, Option(help="The KV pool's size. Default: from free memory.")] = None
     window_pool_tokens: Annotated[int | None, Option(help="The size of the pool for sliding-window layers.")] = None
@@ -36,6 +38,7 @@ class EngineOptions:
     max_requests: Annotated[int | None, Option(help="The most requests that run at once. Default: 256.")] = None
     prefix_cache: Annotated[bool, Option(help="Reuse the keys of shared prefixes.")] = True
     graphs: Annotated[bool | None, Option("--graphs/--no-graphs", help="Graph replay. Default: on a GPU.")] = None
+    graph_tokens: Annotated[int | None, Option(help="The most tokens per request in a graph. Default: 1.")] = None
     trace: Annotated[Path | None, Option(help="Dump every operation's tensors into this folder.")] = None
     trace_layer: Annotated[list[int] | None, Option(help="A layer to dump; may be repeated. Default: all.")] = None
 

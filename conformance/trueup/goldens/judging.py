@@ -20,6 +20,7 @@ from trueup.harness.judge import LARGEST_SHARE
 from trueup.harness.kernel import Breach, Declined, Kernel, contract_errors
 from trueup.harness.subject import Subject
 from trueup.results import Finding, Record, Result
+from trueup.stand_in import stands_in
 from trueup.verifying.driving import Driver
 from trueup.verifying.plan import Plan
 from trueup_engine import Engine, EngineError
@@ -39,7 +40,7 @@ class Verdict:
 
 def judge_set(request: Request) -> Result:
     stored = read_goldens(request.folder)
-    goldens = [each for each in load(stored, request.name) if request.takes(each.case.dtypes)][: request.most_cases]
+    goldens = [each for each in load(stored, request.name) if request.takes(each.case.dtypes)]
     entry = stored.sets[request.name]
     if entry.kind == MODEL:
         verdicts = _model(request, goldens, request.folder / entry.checkpoint)
@@ -52,7 +53,7 @@ def judge_set(request: Request) -> Result:
         _record(result, request, verdict)
         if verdict.kind == "exception" and request.device != "cpu":
             break  # a device error sticks to its process
-    result.ran = "emulated" if interpreter.has_run() else "device"
+    result.ran = "emulated" if interpreter.has_run() or stands_in(request.target, request.device) else "device"
     return result
 
 

@@ -18,7 +18,8 @@ from trueup.harness.subject import Subject
 from trueup.harness.targets import load_target, named_options
 from trueup.ops import load_operation
 from trueup.precision import Precision, parse_precision
-from trueup_engine.backends import BUILT_IN
+from trueup.stand_in import stands_in
+from trueup_engine.backends import OWN_KERNELS
 from trueup_engine.kernels import interpreter
 
 _SAME_WIDTH = (torch.uint8, torch.int16, torch.int32, torch.int64)
@@ -65,12 +66,13 @@ class Kernel:
         except TypeError:
             raise CannotRun(f"{subject.target}.precision must be a string such as 'scores16'") from None
         self.precision = subject.precision | declared
-        self.ours = any(entry.name == subject.target for entry in BUILT_IN)
+        self.ours = subject.target in OWN_KERNELS
+        self._on_stand_in = stands_in(subject.target, self.device)
         self.seconds = 0.0  # of the last call
 
     @property
     def emulated(self) -> bool:
-        return interpreter.has_run()
+        return self._on_stand_in or interpreter.has_run()
 
     def call(self, arguments: Mapping[str, Any]) -> Any:
         passed = {name: arguments[name] for name in (*self.operation.required, *self.named)}

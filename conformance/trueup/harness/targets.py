@@ -14,12 +14,13 @@ from typing import Any
 from trueup.contract import Operation
 from trueup.errors import CannotRun, Unavailable
 from trueup.harness.subject import Subject
-from trueup_engine.backends import as_function, backend_names, load_backend
+from trueup.stand_in import backend_on
+from trueup_engine.backends import as_function, backend_names
 
 
 def load_target(subject: Subject) -> Callable[..., Any]:
     if subject.is_backend:
-        return _backend_function(subject.target, subject.op)
+        return _backend_function(subject.target, subject.op, subject.device)
     source, _, name = subject.target.rpartition(":")
     sys.path.insert(0, subject.directory)
     try:
@@ -40,13 +41,13 @@ def load_target(subject: Subject) -> Callable[..., Any]:
     return function
 
 
-def _backend_function(name: str, op: str) -> Callable[..., Any]:
+def _backend_function(name: str, op: str, device: str) -> Callable[..., Any]:
     if name not in backend_names():
         raise CannotRun(
             f"{name!r} is neither FILE.py:FUNCTION, module:FUNCTION nor a backend ({', '.join(backend_names())})"
         )
     try:
-        backend = load_backend(name)
+        backend = backend_on(name, device)
     except ImportError as error:
         raise Unavailable(f"the {name} backend is not installed: {error}") from None
     return as_function(backend) if op == "attention" else getattr(backend.ops, op)

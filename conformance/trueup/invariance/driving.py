@@ -11,7 +11,8 @@ from trueup.invariance.rig import Rig
 from trueup.invariance.violations import Violation
 from trueup.invariance.workloads import Workload
 from trueup_engine import Completion, Engine
-from trueup_engine.backends import BUILT_IN, AttentionSpec, Backend, Buffers, Ragged
+from trueup_engine.backends import OWN_KERNELS, AttentionSpec, Backend, Buffers, Ragged
+from trueup_engine.graphs import HostArguments
 
 # Repeated, the first byte is NaN in every format, and the second is finite and at least 20.
 NAN_BYTE, JUNK_BYTE = 0xFF, 0x5A
@@ -46,6 +47,7 @@ class Watched(Backend):
 
     def __init__(self, inner: Backend, steps: list[Shape], junk: float) -> None:
         self.name, self.ops, self.capturable = inner.name, inner.ops, inner.capturable
+        self.graphs = inner.graphs  # type: ignore[method-assign]
         self._inner, self._steps, self._junk = inner, steps, junk
 
     def unsupported(self, spec: AttentionSpec) -> list[str]:
@@ -59,6 +61,9 @@ class Watched(Backend):
         padding = buffers.upload("watched.padding", np.arange(batch.tokens)[:, None, None] >= rows)
         return self._inner.plan(spec, batch, buffers), padding
 
+    def host_arguments(self, plan: tuple[Any, Tensor]) -> HostArguments | None:
+        return self._inner.host_arguments(plan[0])
+
     def run(self, plan: tuple[Any, Tensor], *tensors: Any, **named: Any) -> tuple[Tensor, Tensor | None]:
         out, lse = self._inner.run(plan[0], *tensors, **named)
         return out.masked_fill(plan[1], self._junk), lse
@@ -68,7 +73,7 @@ def serve(rig: Rig, workload: Workload, *, exact: bool = False) -> Served:
     """Raises `Violation` if the requests do not end."""
     served = Served()
     # Other people's kernels may multiply an unread value by zero, so only ours must survive NaN.
-    ours = rig.setup.backend in {entry.name for entry in BUILT_IN}
+    ours = rig.setup.backend in OWN_KERNELS
     backend = Watched(rig.backend, served.steps, torch.nan if ours else JUNK_OUTPUT)
     options = workload.options()
     options["graphs"] &= rig.can_replay

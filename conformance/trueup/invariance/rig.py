@@ -42,13 +42,15 @@ class Rig:
         return folder
 
     def engine(self, checkpoint: Path, backend: Backend, **options: Any) -> Engine:
-        if not self.setup.device.startswith(("cpu", "cuda")):
-            raise Unavailable(f"the engine does not run on {self.setup.device}")
         engine_class, formats = pkgutil.resolve_name(self.setup.engine), self.formats
         try:
-            return engine_class(checkpoint, self.setup.device, formats.dtype, formats.kv_dtype, backend, **options)
+            engine = engine_class(checkpoint, self.setup.device, formats.dtype, formats.kv_dtype, backend, **options)
         except Unsupported as error:
             raise Unavailable(str(error)) from None
+        if len(engine.fallbacks) == len(engine.spec.layers):  # a pass would then be the torch backend's
+            engine.close()
+            raise Unavailable(f"backend {backend.name} can run no layer: {engine.fallbacks[0]}")
+        return engine
 
 
 def _make_exact(file: Path) -> None:

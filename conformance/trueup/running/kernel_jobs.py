@@ -14,6 +14,7 @@ from trueup.results import SINGLE_RANK, Result
 from trueup.running.jobs import Job, Settings
 from trueup.running.lab import Lab
 from trueup.running.matrix import Cell
+from trueup.stand_in import stands_in
 
 SEARCH = "search"
 MAIN_DTYPE = "bf16"
@@ -25,6 +26,8 @@ EFFORT = {
     ("full", False): (None, None, 1000),
     ("full", True): (None, 4, 60),
 }
+# The Ascend stand-in is as fast as the reference, so its cases keep their size.
+STAND_IN_EFFORT = {"quick": (8, 3, 16), "full": EFFORT["full", False]}
 
 
 def kernel_jobs(op: str, cells: Iterable[Cell], settings: Settings) -> Iterator[Job]:
@@ -49,6 +52,8 @@ def run_kernel_job(lab: Lab, job: Job, subject: Subject, result: Result) -> None
     worker, explained = lab.worker(subject), lab.explained[subject]
     session = Session(worker, result, dtypes, settings.failures, thorough=settings.thorough, explained=explained)
     in_main, in_others, random = EFFORT[settings.profile, emulated]
+    if stands_in(subject.target, subject.device) and subject.op == "attention":
+        (in_main, in_others, random), emulated = STAND_IN_EFFORT[settings.profile], False
     cases: list[Case] = []
     if job.group != SEARCH:
         for dtype in session.scope.dtypes:

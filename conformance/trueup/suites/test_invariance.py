@@ -10,11 +10,12 @@ from trueup.results import SINGLE_RANK, Result
 from trueup.running.jobs import Job, Settings
 from trueup.running.lab import Lab
 from trueup.running.matrix import Cell
+from trueup.stand_in import BACKENDS as ASCEND
 
 
 def jobs(cells: Iterable[Cell], settings: Settings) -> Iterator[Job]:
     for cell in cells:
-        if cell.layout == SINGLE_RANK and cell.hardware in ("cpu", "cuda"):  # where the engine runs
+        if cell.layout == SINGLE_RANK and cell.target not in ASCEND:  # the workloads' pages are too small for it
             yield from (Job(cell, SUITE, group) for group in PROPERTY_NAMES)
         if cell == Cell("cpu", "torch", SHARPEST):  # the state machine brings its own backend, and rounds nothing
             yield Job(cell, SUITE, STATE_MACHINE)

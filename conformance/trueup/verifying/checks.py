@@ -11,6 +11,7 @@ from trueup.hardware import prepare_process
 from trueup.harness.kernel import Breach, Declined
 from trueup.precision import STANDARD
 from trueup.results import Finding, Record, Result
+from trueup.stand_in import stands_in
 from trueup.tiny import write_tiny
 from trueup.verifying.driving import Driver
 from trueup.verifying.end_to_end import compare
@@ -20,7 +21,7 @@ from trueup.verifying.recording import Misscheduled, Recording
 from trueup.verifying.rounded import rounded_model
 from trueup.verifying.workload import Transcript
 from trueup_engine import Engine, EngineError, Trace
-from trueup_engine.backends import BUILT_IN, default_backend
+from trueup_engine.backends import OWN_KERNELS, default_backend
 from trueup_engine.kernels import interpreter
 from trueup_engine.options import choose_device
 from trueup_reference import ModelError
@@ -49,6 +50,8 @@ def progress(
     try:
         device = choose_device(plan.device)
         plan = replace(plan, device=str(device), backend=plan.backend or default_backend(device))
+        if stands_in(plan.backend, plan.device):
+            plan = replace(plan, dtype=plan.dtype or "bf16")  # a CPU's default, fp32, is not an NPU's
         driver = Driver.of(plan, _checkpoint(plan, scratch), make_engine)
         for stage in _Checks(driver, scratch, result).run():
             yield stage, result
@@ -60,6 +63,8 @@ def progress(
     except (EngineError, ModelError) as error:
         raise CannotRun(str(error)) from None
     if interpreter.has_run() and plan.backend != "torch":  # the process may have served another backend before
+        result.ran = "emulated"
+    if stands_in(plan.backend, plan.device):
         result.ran = "emulated"
     result.conclude()
     yield None, result
@@ -117,8 +122,9 @@ class _Checks:
         result.hardware, result.ran, result.precision = engine.device.type, "device", tuple(sorted(formats.precision))
         result.dtype = formats.dtype if formats.kv_dtype == formats.dtype else f"{formats.dtype}+{formats.kv_dtype}"
         longest = self.driver.longest_prompt(engine)
-        graphs = "static graph buffers" if engine.device.type == "cpu" else f"{engine.device.type.upper()} graphs"
-        settings = f"backend {self.driver.plan.backend}", graphs if engine.replay else "no graphs"
+        settings = f"backend {self.driver.plan.backend}", engine.replay.graphs.name if engine.replay else "no graphs"
+        for layer, reason in engine.fallbacks.items():
+            result.records.append(Record(f"layer {layer}", "declined", note=f"a layer ran on torch instead: {reason}"))
         result.notes.append(f"{', '.join(settings)}, prompts of up to {longest:,} tokens")
         windows = [group.retention.window or 0 for group in engine.cache.groups]
         if max(windows) >= longest:
@@ -143,7 +149,7 @@ class _Checks:
     def _in_float32(self) -> Stages:
         """Check (a). Many kernels exist only in 16 bits, and others' refuse float32 with any exception they like."""
         own = replace(self.driver, model=self.folder)
-        ours = any(entry.name == own.backend for entry in BUILT_IN)
+        ours = own.backend in OWN_KERNELS
         drivers = [own] if own.backend == "torch" else [own, replace(own, backend="torch", precision=STANDARD)]
         reasons: list[str] = []
         for driver in drivers:

@@ -16,9 +16,12 @@ from trueup.harness.subject import Subject
 from trueup.harness.targets import load_target, named_options
 from trueup.ops import load_operation
 from trueup.precision import Precision, parse_precision
+from trueup.stand_in import backend_on, stands_in
 from trueup.verifying.plan import Plan, Stage
 from trueup.verifying.workload import LEAST_TOKENS, Request, Transcript, design, step_tokens
 from trueup_engine import Completion, Engine, Unsupported
+from trueup_engine.backends import backend_names
+from trueup_engine.options import choose_backends, choose_device
 
 MOST_TOKENS = 32_768
 _ROOM = 16  # of the context, for decoding
@@ -31,10 +34,15 @@ class Driver:
     backend: Any  # as `Engine` takes it
     precision: Precision
     make_engine: Callable[..., Engine]
+    page_size: int
 
     @classmethod
     def of(cls, plan: Plan, model: str | Path, make_engine: Callable[..., Engine]) -> "Driver":
-        if plan.page_size < 1 or plan.seed < 0 or not LEAST_TOKENS <= plan.tokens <= MOST_TOKENS:
+        if (
+            (plan.page_size is not None and plan.page_size < 1)
+            or plan.seed < 0
+            or not LEAST_TOKENS <= plan.tokens <= MOST_TOKENS
+        ):
             raise CannotRun(
                 f"tokens must be from {LEAST_TOKENS} to {MOST_TOKENS}, the page size positive and the seed not negative"
             )
@@ -42,12 +50,17 @@ class Driver:
         if backend and ":" in backend:
             backend = load_target(Subject(backend, directory=plan.directory))
             named_options(backend, load_operation("attention"), str(plan.backend))
-        declared = parse_precision(plan.precision) | parse_precision(getattr(backend, "precision", ()))
-        return cls(plan, model, backend, declared, make_engine)
+        elif stands_in(backend, plan.device):
+            backend = backend_on(backend, "cpu")
+        page_size = plan.page_size or choose_backends(backend, choose_device(plan.device))[0].preferred_page_size
+        # Loading a named backend says so if it is not installed.
+        function = load_target(Subject(backend)) if backend in backend_names() else backend
+        declared = parse_precision(plan.precision) | parse_precision(getattr(function, "precision", ()))
+        return cls(plan, model, backend, declared, make_engine, page_size)
 
     @property
     def _longest(self) -> int:
-        return max(self.plan.tokens, self.plan.page_size + _ROOM // 2)
+        return max(self.plan.tokens, self.page_size + _ROOM // 2)
 
     def open(self, dtype: str | None, kv_dtype: str | None) -> Engine:
         plan = self.plan
@@ -62,17 +75,16 @@ class Driver:
                 kv_dtype=kv_dtype,
                 backend=self.backend,
                 layout=plan.layout,
-                page_size=plan.page_size,
-                pool_tokens=self._longest + 10 * max(plan.page_size, _ROOM),  # so that nobody is preempted
+                page_size=self.page_size,
+                pool_tokens=self._longest + 10 * max(self.page_size, _ROOM),  # so that nobody is preempted
                 step_tokens=step_tokens(self._longest),
                 graphs=plan.device == "cpu" or None,  # on a GPU they are on if the backend can be captured
             )
         except (Unsupported, torch.OutOfMemoryError) as error:
             raise Declined(str(error)) from None
-        if engine.fallbacks:  # a pass would then be the torch backend's
+        if len(engine.fallbacks) == len(engine.spec.layers):  # a pass would then be the torch backend's
             engine.close()
-            layer = min(engine.fallbacks)
-            raise Declined(f"backend {plan.backend} cannot run layer {layer}: {engine.fallbacks[layer]}")
+            raise Declined(f"backend {plan.backend} can run no layer: {engine.fallbacks[0]}")
         return engine
 
     def formats(self, engine: Engine) -> Formats:
@@ -80,9 +92,9 @@ class Driver:
 
     def longest_prompt(self, engine: Engine) -> int:
         longest = min(self._longest, engine.spec.context_length - _ROOM)
-        if longest < max(LEAST_TOKENS, self.plan.page_size + 3):
+        if longest < max(LEAST_TOKENS, self.page_size + 3):
             raise CannotRun(
-                f"a context of {engine.spec.context_length} tokens is too short, with pages of {self.plan.page_size}"
+                f"a context of {engine.spec.context_length} tokens is too short, with pages of {self.page_size}"
             )
         return longest
 
@@ -91,7 +103,7 @@ class Driver:
         codec = engine.intake.codec
         encode = (lambda text: codec.tokenizer.encode(text).ids) if codec else None
         draws = Draws(self.plan.seed, activity)
-        return design(engine.spec.vocab_size, encode, self.longest_prompt(engine), self.plan.page_size, draws)
+        return design(engine.spec.vocab_size, encode, self.longest_prompt(engine), self.page_size, draws)
 
     def send(self, engine: Engine, activity: str) -> Generator[Stage, None, dict[int, Transcript]]:
         """By request id. Yields before each step. Raises `Declined` or `Breach` if a step raises."""

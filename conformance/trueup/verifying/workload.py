@@ -81,7 +81,7 @@ def design(
     return (
         Request("the short request", prompt(5), arrival=0, new_tokens=7),
         Request("the long request", long, arrival=0, new_tokens=9, scored_from=max(0, longest - 160)),
-        Request("the request at a page's edge", prompt(15), arrival=1, new_tokens=6),
+        Request("the request at a page's edge", prompt(max(page_size, 16) - 1), arrival=1, new_tokens=6),
         Request("the request with a cached prefix", long[: shared + 3] + noise(6), 4, new_tokens=6, scored_from=shared),
         Request("the late request", noise(1), arrival=9, new_tokens=3),
     )

@@ -1,5 +1,6 @@
 """Backends by name. Another package adds one with an entry point in the group `trueup.backends`."""
 
+from contextlib import suppress
 from importlib.metadata import EntryPoint, entry_points
 
 import torch
@@ -23,7 +24,14 @@ GROUP = "trueup.backends"
 BUILT_IN = (
     EntryPoint("torch", "trueup_engine.backends.portable:TorchBackend", GROUP),
     EntryPoint("triton", "trueup_engine.backends.flash:TritonBackend", GROUP),
+    EntryPoint("flash-attn", "trueup_engine.backends.vendors.flash_attn:FlashAttnBackend", GROUP),
+    EntryPoint("flash-attn-fp8", "trueup_engine.backends.vendors.flash_attn:FlashAttnFp8Backend", GROUP),
+    EntryPoint("flash-attn+triton", "trueup_engine.backends.vendors.flash_attn:FlashAttnOrTriton", GROUP),
+    EntryPoint("flashinfer", "trueup_engine.backends.vendors.flashinfer:FlashInferBackend", GROUP),
+    EntryPoint("ascend", "trueup_engine.backends.ascend.fused:AscendBackend", GROUP),
+    EntryPoint("ascend-atb", "trueup_engine.backends.ascend.atb:AtbBackend", GROUP),
 )
+OWN_KERNELS = ("torch", "triton")  # the other backends wrap kernels from elsewhere
 
 
 def backend_names() -> list[str]:
@@ -31,8 +39,11 @@ def backend_names() -> list[str]:
 
 
 def default_backend(device: torch.device | str) -> str:
-    """The name of the fastest built-in backend for this device."""
-    return "triton" if str(device).partition(":")[0] == "cuda" else "torch"
+    """The fastest installed backend for this device that keeps the dtype's accuracy and compiles nothing slowly."""
+    if str(device).startswith("cuda"):
+        with suppress(ImportError):
+            return load_backend("flash-attn+triton").name
+    return {"cuda": "triton", "npu": "ascend"}.get(str(device).partition(":")[0], "torch")
 
 
 def load_backend(name: str) -> Backend:

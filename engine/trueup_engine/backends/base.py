@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from trueup_engine.graphs import Graphs, HostArguments, graphs_for
 from trueup_engine.ops import Ops
 
 
@@ -43,6 +44,7 @@ class Ragged:
     page_table: np.ndarray  # int32 [requests, max_pages]; entries past the end or behind the window point at junk
     tokens: int  # rows of q; those past sum(q_lens) are padding, and their output is unspecified
     tree_mask: np.ndarray | None = None  # bool [tokens, max_q_len]
+    pool_pages: int | None = None  # how many pages the caches have, if that is known
 
 
 class Buffers:
@@ -79,7 +81,18 @@ class Backend(ABC):
 
     name: str
     ops: Ops = Ops()
+    precision: str = ""  # the roundings that it makes by design, as a kernel declares them
+    library: str = ""  # whose kernels it calls, if not its own
     capturable: bool = False  # whether `run` may be captured in a graph, given static buffers
+    preferred_page_size: int = 16  # the engine's, unless the user gives one
+
+    def graphs(self, device: torch.device) -> Graphs:
+        """What captures `run`."""
+        return graphs_for(device)
+
+    def host_arguments(self, plan: Any) -> HostArguments | None:
+        """What a graph must be told before it replays `run` on this plan. None if this step cannot be replayed."""
+        return []
 
     @abstractmethod
     def unsupported(self, spec: AttentionSpec) -> list[str]:

@@ -25,6 +25,7 @@ class FunctionBackend(Backend):
     def __init__(self, function: Callable[..., Any], name: str | None = None) -> None:
         self.function = function
         self.name = name or str(getattr(function, "__name__", function))
+        self.precision = getattr(function, "precision", "")
         signature = inspect.signature(function)
         try:
             signature.bind_partial(**dict.fromkeys(REQUIRED))
@@ -123,10 +124,12 @@ def as_function(backend: Backend) -> Callable[..., Any]:
         if reasons := backend.unsupported(spec):
             raise NotImplementedError("; ".join(reasons))
         host_mask = None if tree_mask is None else tree_mask.cpu().numpy()
-        batch = Ragged(q_lens.cpu().numpy(), kv_lens.cpu().numpy(), page_table.cpu().numpy(), len(q), host_mask)
+        lengths = q_lens.cpu().numpy(), kv_lens.cpu().numpy()
+        batch = Ragged(*lengths, page_table.cpu().numpy(), len(q), host_mask, len(k_cache))
         plan = backend.plan(spec, batch, Buffers(q.device))
         out, lse = backend.run(plan, q, k_cache, v_cache, sinks, k_scale, v_scale)
         return (out, lse) if return_lse else out
 
     attention.__name__ = backend.name
+    attention.precision = backend.precision  # type: ignore[attr-defined]
     return attention

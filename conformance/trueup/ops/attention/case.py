@@ -255,7 +255,9 @@ class AttentionCase(Case):
         prefill = {"requests": tuple((min(keys, 1025),) * 2 for _, keys in self.requests if keys), "copies": 1}
         filled = {"requests": tuple(request for request in self.requests if request[0])}
         route = decode if all(new == 1 for new, _ in accepted.requests) else filled
-        changes = [plain, borrowed("page_size"), sizes, heads | filled, sizes | route, heads | route]
+        # What a kernel takes may depend on both sizes, so the foothold's are not enough. The commonest take turns.
+        usual = [{"page_size": 128}, {"dk": 128} if (self.dk, self.dv) == (64, None) else {}][:: (-1) ** self.seed]
+        changes = [plain, borrowed("page_size"), *usual, sizes, heads | filled, sizes | route, heads | route]
         if all(new == keys for new, keys in accepted.requests):
             changes.append(heads | prefill)
         cases = dict.fromkeys(self.but(**change) for change in changes)
