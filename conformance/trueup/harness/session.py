@@ -1,5 +1,6 @@
 """Gives cases to a worker and keeps the score: records, stand-ins for declined cases, and findings."""
 
+import re
 import time
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
@@ -154,9 +155,16 @@ class Session:
                 self.result.notes.append(f"later cases were judged as if --precision {fits} had been given")
                 findings.append(finding)
                 return
-            self._explained[failure] = finding
+            alike = (found for known, found in self._explained.items() if _wording(known) == _wording(failure))
+            finding = self._explained[failure] = next(alike, finding)
         if all(finding.case != other.case for other in findings):
             findings.insert(len(findings) - len(self._assumed), finding)
+
+
+def _wording(failure: Failure) -> object:
+    """Equal for failures whose diagnoses differ only in their numbers."""
+    diagnosis = failure.outcome.diagnosis
+    return re.sub(r"\d[\d.,e+-]*", "#", diagnosis) if diagnosis else failure
 
 
 def _same(known: Failure, case: Case, outcome: Outcome) -> bool:

@@ -30,18 +30,19 @@ def diagnose(problem: AttentionProblem, outputs: Outputs, precision: Precision, 
         plain = replace(problem.case, **{name: getattr(AttentionCase, name)})
         if plain != problem.case and _passes(AttentionProblem(plain), precision, call):
             return cause
+    # Where the output is made of small weights, several known mistakes also bring it to about 0.
+    small_weights = problem.case.scores in ("dominant", "staircase")
+    if small_weights and (flushed := flushed_weights(problem, call)):
+        return flushed
     mistakes = _matching_mistakes(problem, outputs, precision, call)
     keys = misread_keys(problem, precision, call)
     if mistakes or keys:
         mistake = f"the kernel {' or '.join(mistakes[:2])}" if mistakes else None
         return ": ".join(filter(None, (mistake, keys)))
-    beyond_rounding = max(used.max() for used in problem.used(outputs, frozenset(DECLARABLE)).values()) > 1
-    if (beyond_rounding or problem.case.scores in ("dominant", "staircase")) and (
-        flushed := flushed_weights(problem, call)
-    ):
+    if all(used.max() <= 1 for used in problem.used(outputs, frozenset(DECLARABLE)).values()):
+        return None  # rounding can explain it, and the harness says which
+    if not small_weights and (flushed := flushed_weights(problem, call)):
         return flushed
-    if not beyond_rounding:
-        return None
     return misweighted_keys(problem, outputs, precision, call) or _symptom(problem, outputs, precision)
 
 
