@@ -11,8 +11,7 @@ from pathlib import Path
 import pytest
 
 import trueup
-from trueup.harness.subject import Subject
-from trueup.reproducers import Reproducer
+from trueup.reproducers import read_reproducer, write_reproducer
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 HEAD = """
@@ -112,7 +111,7 @@ def test_a_fault_that_needs_history_gets_it_in_its_reproducer():
     body = "attention.calls = getattr(attention, 'calls', 0) + 1\nreturn right() * (1 + (attention.calls == 2))"
     (finding, *_) = check(kernel(body), budget=0.3).findings
     assert "keeps state between calls" in finding.summary
-    assert len(Reproducer.read(Path(finding.reproducer)).history) == 1
+    assert len(read_reproducer(Path(finding.reproducer))["history"]) == 1
     assert command(finding.reproducer).returncode == 1
 
 
@@ -186,17 +185,51 @@ def test_the_sdpa_example_passes():
 
 
 def test_a_summary_stays_a_comment_in_the_reproducer():
-    reproducer = Reproducer(Subject("it's.py:f"), "attention:window=2")
-    reproducer.write(Path("r.py"), 'coding: nope\r\nraise SystemExit\n"""\0')
-    assert runpy.run_path("r.py")["FAILURE"]["target"] == "it's.py:f"
-    assert Reproducer.read(Path("r.py")) == reproducer
+    path = write_reproducer(Path(), "kernel", {"target": "it's.py:f"}, 'coding: nope\r\nraise SystemExit\n"""\0')
+    assert runpy.run_path(str(path))["FAILURE"] == read_reproducer(path)
+    assert read_reproducer(path)["target"] == "it's.py:f"
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("print('hello')", "not a trueup reproducer"),
+        ("FAILURE = {'version': 2, 'kind': 'kernel'}", "is it newer"),
+        ("FAILURE = {'version': 1, 'kind': 'kernel', 'target': 'torch'}", "damaged"),
+    ],
+)
+def test_replay_refuses_what_is_no_reproducer(text, words):
+    Path("r.py").write_text(text)
+    done = command("-m", "trueup", "replay", "r.py")
+    assert (done.returncode, words in done.stderr) == (2, True)
 
 
 def test_a_reproducer_of_format_1_opens():
     Path("r.py").write_text(
-        "FAILURE = {'version': 1, 'target': 'trueup.faults.attention:WindowTooLong', 'directory': '/gone',"
+        "FAILURE = {'version': 1, 'kind': 'kernel', 'target': 'trueup.faults.attention:WindowTooLong', 'directory': '/gone',"
         " 'device': 'cpu', 'precision': [], 'history': [], 'case': 'attention:requests=1/3,window=2'}"
     )
     done = command("-m", "trueup", "replay", "r.py")
     assert done.returncode == 1
     assert "is 0.457031, not -0.111533" in done.stdout
+
+
+@pytest.mark.parametrize(
+    "stored",
+    [
+        {"kind": "model", "plan": {"model": "tiny:qwen2", "device": "cpu", "dtype": "fp32", "kv_dtype": None,
+         "backend": None, "layout": None, "page_size": None, "tokens": 160, "seed": 0, "precision": "",
+         "directory": "/gone"}},
+        {"kind": "invariance", "group": "chunking",
+         "setup": {"backend": "torch", "dtype": "fp32", "device": "cpu", "engine": "trueup_engine:Engine"},
+         "case": {"asks": ({"length": 9, "output": 1, "shared": 0, "parent": 1, "edit": None, "scored": False,
+                            "evict": 0, "pause": None, "abort_after": None, "sampling": (("temperature", 1.0),)},),
+                  "window": 8, "page_size": 16, "step_tokens": 4, "spare_pages": None, "spare_window_pages": None,
+                  "prefix_cache": False, "graphs": False}},
+    ],
+    ids=lambda stored: stored["kind"],
+)  # fmt: skip
+def test_the_other_reproducers_of_format_1_open(stored):
+    Path("r.py").write_text(f"FAILURE = {stored | {'version': 1}}")
+    done = command("-m", "trueup", "replay", "r.py")
+    assert (done.returncode, done.stdout[:4]) == (0, "PASS"), done.stderr

@@ -12,6 +12,7 @@ from trueup.invariance.properties import PROPERTIES
 from trueup.invariance.rig import Rig
 from trueup.invariance.search import check_group
 from trueup.invariance.workloads import Ask, Workload
+from trueup.reproducers import read_reproducer
 
 MODULE = """
 from trueup_engine import Engine
@@ -95,9 +96,9 @@ def test_the_state_machine_sees_faults_without_any_arithmetic(fault, words):
 def test_a_failure_is_shrunk_and_its_script_fails_until_the_fault_is_gone(fault, group, tmp_path, monkeypatch, capsys):
     checked = check_group(faulty(fault), group, Effort(0, shrinks=20), tmp_path)
     script = Path(checked.findings[0].reproducer)
-    names = {"__name__": "reproducer"}
-    exec(script.read_text(), names)
-    assert names["CASE"].size < checked.records[-1].size
+    case = read_reproducer(script)["case"]
+    size = len(case["actions"]) if "actions" in case else sum(ask["length"] + ask["output"] for ask in case["asks"])
+    assert size < checked.records[-1].size
 
     monkeypatch.setattr(reproducing, "prepare_process", str)  # it would switch on Triton's interpreter for good
     for engine, status, verdict in ((faulty(fault).engine, 1, "FAIL"), (Setup.engine, 0, "PASS")):

@@ -11,7 +11,7 @@ _HOMES = MappingProxyType(
     {
         "check": "checking",
         "arguments": "replaying",
-        "reproduce": "replaying",
+        "reproduce": "reproducers",
         "kernel_tests": "testing",
         "verify": "verifying.supervising",
     }

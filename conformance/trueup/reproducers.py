@@ -1,22 +1,31 @@
 """A stored failure: a Python script whose data `trueup replay` can also read without running it."""
 
 import ast
+import hashlib
+import inspect
+import pkgutil
 import pprint
+import sys
 import textwrap
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from types import MappingProxyType
+from typing import Any, NoReturn
 
-from trueup.case_ids import parse_case
-from trueup.errors import CannotRun
+from trueup.errors import CannotRun, could_not_run
 from trueup.files import write_atomically
-from trueup.harness.subject import Subject
-from trueup.precision import parse_precision
 
 VERSION = 1
+# By kind. Each takes the stored data as keywords, and `in_process`, prints what happens and returns the exit status.
+_REPLAYERS = MappingProxyType(
+    {
+        "kernel": "trueup.replaying:replay_kernel",
+        "model": "trueup.verifying.supervising:replay_model",
+        "invariance": "trueup.invariance.reproducing:replay_example",
+    }
+)
 _SCRIPT = """\
 # Exits with 1 while the fault is there, and with 0 once it is fixed.
-# To debug the kernel, add --in-process. trueup.arguments(FAILURE["case"]) gives its inputs.
+# To follow it in a debugger, add --in-process.
 #
 {summary}
 import trueup
@@ -28,44 +37,42 @@ if __name__ == "__main__":
 """
 
 
-@dataclass(frozen=True)
-class Reproducer:
-    subject: Subject
-    case: str
-    history: tuple[str, ...] = ()
+def write_reproducer(folder: Path, kind: str, data: dict[str, Any], summary: str) -> Path:
+    """`data` holds only literals. The same failure always gets the same file."""
+    literal = pprint.pformat({"version": VERSION, "kind": kind, **data}, width=200, sort_dicts=False)
+    path = (folder / f"{kind}_{hashlib.sha256(ascii(literal).encode()).hexdigest()[:10]}.py").resolve()
+    printable = "".join(character if character.isprintable() else " " for character in summary)
+    comment = textwrap.fill(printable, 100, initial_indent="# ", subsequent_indent="# ")
+    write_atomically(path, _SCRIPT.format(summary=comment, data=literal.replace("\n", "\n" + " " * len("FAILURE = "))))
+    return path
 
-    def write(self, path: Path, summary: str) -> None:
-        data = {
-            "version": VERSION,
-            "target": self.subject.target,
-            "directory": self.subject.directory,
-            "device": self.subject.device,
-            "precision": sorted(self.subject.precision),
-            "history": list(self.history),
-            "case": self.case,
-        }
-        printable = "".join(character if character.isprintable() else " " for character in summary)
-        comment = textwrap.fill(printable, 100, initial_indent="# ", subsequent_indent="# ")
-        write_atomically(path, _SCRIPT.format(summary=comment, data=pprint.pformat(data, width=200, sort_dicts=False)))
 
-    @classmethod
-    def from_data(cls, data: dict[str, Any]) -> Self:
-        if data["version"] > VERSION:
-            raise CannotRun(f"this reproducer has format {data['version']}, and needs a newer trueup")
-        # On another machine, the target is looked for where the script is run.
-        directory = data["directory"] if Path(data["directory"]).is_dir() else str(Path.cwd())
-        op = parse_case(data["case"]).op
-        subject = Subject(data["target"], op, data["device"], parse_precision(data["precision"]), directory)
-        return cls(subject, data["case"], tuple(data["history"]))
+def read_reproducer(path: Path) -> dict[str, Any]:
+    try:
+        (data,) = (
+            ast.literal_eval(statement.value)
+            for statement in ast.parse(path.read_bytes()).body
+            if isinstance(statement, ast.Assign) and ast.unparse(statement.targets[0]) == "FAILURE"
+        )
+        return dict(data)
+    except (SyntaxError, ValueError, TypeError):
+        raise CannotRun(f"{path} is not a trueup reproducer: it has no FAILURE = {{...}}") from None
 
-    @classmethod
-    def read(cls, path: Path) -> Self:
-        try:
-            (data,) = (
-                ast.literal_eval(statement.value)
-                for statement in ast.parse(path.read_bytes()).body
-                if isinstance(statement, ast.Assign) and ast.unparse(statement.targets[0]) == "FAILURE"
-            )
-            return cls.from_data(data)
-        except (SyntaxError, ValueError, KeyError, TypeError):
-            raise CannotRun(f"{path} is not a trueup reproducer: it has no complete FAILURE = {{...}}") from None
+
+def replay(failure: dict[str, Any], *, in_process: bool = False) -> int:
+    data = dict(failure)
+    version, kind = data.pop("version", None), data.pop("kind", None)
+    if version != VERSION or kind not in _REPLAYERS:
+        raise CannotRun(f"this trueup cannot read a reproducer of format {version!r} and kind {kind!r}; is it newer?")
+    replayer = pkgutil.resolve_name(_REPLAYERS[kind])
+    try:
+        inspect.signature(replayer).bind(**data, in_process=in_process)
+    except TypeError as error:
+        raise CannotRun(f"the reproducer's FAILURE is damaged: {error}") from None
+    return replayer(**data, in_process=in_process)
+
+
+def reproduce(failure: dict[str, Any]) -> NoReturn:
+    """What a reproducer script calls."""
+    with could_not_run():
+        sys.exit(replay(failure, in_process="--in-process" in sys.argv))

@@ -9,7 +9,7 @@ from importlib import import_module
 
 import typer
 
-from trueup.errors import CannotRun
+from trueup.errors import could_not_run
 
 
 def build_app() -> typer.Typer:
@@ -33,14 +33,6 @@ def build_app() -> typer.Typer:
 
 
 def main() -> None:
-    try:
-        with tempfile.TemporaryDirectory(prefix="trueup-") as scratch:
-            os.environ.setdefault("HYPOTHESIS_STORAGE_DIRECTORY", scratch)  # not in the user's folder
-            build_app()(prog_name="trueup")
-    except (CannotRun, OSError) as error:
-        print(f"trueup: {error}", file=sys.stderr)
-        sys.exit(2)
-    except Exception:
-        # Python's own status for a crash is 1, which would read as a verdict.
-        traceback.print_exc()
-        sys.exit(2)
+    with could_not_run(), tempfile.TemporaryDirectory(prefix="trueup-") as scratch:
+        os.environ.setdefault("HYPOTHESIS_STORAGE_DIRECTORY", scratch)  # not in the user's folder
+        build_app()(prog_name="trueup")

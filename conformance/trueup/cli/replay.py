@@ -15,22 +15,18 @@ def command(
     in_process: Annotated[bool, typer.Option("--in-process", help="No worker process, for a debugger.")] = False,
 ) -> None:
     """Rerun one stored failure or case id."""
-    from dataclasses import replace
-
-    from trueup.case_ids import parse_case
-    from trueup.harness.subject import Subject
-    from trueup.precision import parse_precision
-    from trueup.replaying import replay
-    from trueup.reproducers import Reproducer
+    from trueup.errors import CannotRun
+    from trueup.reproducers import VERSION, read_reproducer, replay
 
     if case.endswith(".py"):
-        reproducer = Reproducer.read(Path(case))
+        failure = read_reproducer(Path(case))
     else:
         own_target, _, identifier = case.strip().rpartition("::")
-        reproducer = Reproducer(Subject(own_target or "torch", parse_case(identifier).op), identifier)
-    subject = reproducer.subject
+        failure = {"version": VERSION, "kind": "kernel", "target": own_target or "torch", "case": identifier}
+    given = {"target": target, "device": device, "precision": precision, "timeout": timeout}
+    changes = {name: value for name, value in given.items() if value}
+    if changes and failure.get("kind") != "kernel":
+        raise CannotRun(f"--{min(changes)} applies only to a kernel's case; edit the script instead")
     if target:
-        subject = Subject(target, subject.op, subject.device)
-    declared = subject.precision | parse_precision(precision or ())
-    subject = replace(subject, device=device or subject.device, precision=declared)
-    raise typer.Exit(replay(replace(reproducer, subject=subject), in_process=in_process, timeout=timeout))
+        failure |= {"directory": ".", "precision": []}
+    raise typer.Exit(replay(failure | changes, in_process=in_process))

@@ -1,6 +1,5 @@
 """Words a failure for its reader, and writes the script that reproduces it."""
 
-import hashlib
 import shlex
 from pathlib import Path
 
@@ -8,7 +7,7 @@ from trueup.case_ids import case_id
 from trueup.harness.shrinking import Failure
 from trueup.harness.subject import Subject
 from trueup.precision import DECLARABLE
-from trueup.reproducers import Reproducer
+from trueup.reproducers import write_reproducer
 from trueup.results import Finding
 
 
@@ -30,17 +29,23 @@ def make_finding(subject: Subject, failure: Failure, folder: Path) -> Finding:
         sentence if sentence is outcome.message and outcome.kind == "value" else sentence[0].upper() + sentence[1:]
         for sentence in filter(None, sentences)
     )
-    reproducer = Reproducer(subject, case_id(failure.case), tuple(map(case_id, failure.history)))
-    digest = hashlib.sha256(repr((subject.target, subject.device, reproducer.case)).encode()).hexdigest()[:10]
-    path = (folder / f"{subject.op}_{digest}.py").resolve()
-    reproducer.write(path, summary + ".")
+    case = case_id(failure.case)
+    stored = {
+        "target": subject.target,
+        "directory": subject.directory,
+        "device": subject.device,
+        "precision": sorted(subject.precision),
+        "history": [case_id(earlier) for earlier in failure.history],
+        "case": case,
+    }
+    path = write_reproducer(folder, "kernel", stored, summary + ".")
     device = "" if subject.device == "cpu" else f" --device {subject.device}"
     declared = f" --precision {','.join(sorted(subject.precision))}" if subject.precision else ""
-    by_id = f"{shlex.quote(f'{subject.target}::{reproducer.case}')}{device}{declared}"
+    by_id = f"{shlex.quote(f'{subject.target}::{case}')}{device}{declared}"
     return Finding(
         summary=summary + ".",
         kind=outcome.kind,
-        case=reproducer.case,
+        case=case,
         reproducer=str(path),
         replay=f"trueup replay {shlex.quote(str(path)) if failure.history else by_id}",
         detail=outcome.detail,

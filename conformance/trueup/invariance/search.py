@@ -1,5 +1,6 @@
 """Runs one group: its fixed workloads, then what Hypothesis draws. A failure is shrunk, and stored as a script."""
 
+import shlex
 import tempfile
 import time
 import zlib
@@ -18,7 +19,7 @@ from trueup.invariance.audit import EVENTS
 from trueup.invariance.judging import judge
 from trueup.invariance.machine import FIXED_HISTORY, CacheMachine, History
 from trueup.invariance.properties import PROPERTIES
-from trueup.invariance.reproducing import write_reproducer
+from trueup.invariance.reproducing import store_example
 from trueup.invariance.rig import Rig
 from trueup.invariance.violations import Violation
 from trueup.invariance.workloads import Workload
@@ -105,9 +106,10 @@ def check_group(setup: Setup, group: str, effort: Effort, failures: Path | None 
         case, violation = search.failure
         message = str(violation)
         summary = f"{message[0].upper()}{message[1:]}. Smallest case found: {case.describe()}."
-        script = str(write_reproducer(failures, setup, group, case, summary)) if failures else ""
+        script = str(store_example(failures, setup, group, case, summary)) if failures else ""
         name = search.checked.records[-1].case
-        search.checked.findings.append(Finding(summary, violation.kind, name, script, detail=violation.detail))
+        replay = script and shlex.join(["trueup", "replay", script])
+        search.checked.findings.append(Finding(summary, violation.kind, name, script, replay, violation.detail))
     return search.checked
 
 

@@ -1,34 +1,19 @@
 """Runs the checks in a process of their own, so that a backend that crashes or hangs fails the verdict."""
 
-import hashlib
-import pprint
-import sys
 import tempfile
-import textwrap
 import time
 from collections.abc import Callable
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 from trueup.errors import CannotRun
-from trueup.files import write_atomically
 from trueup.harness.isolation import Died, Isolated
+from trueup.reproducers import write_reproducer
 from trueup.results import Finding, Result, exit_status
 from trueup.verifying.plan import Plan, Stage
 
 _UNTIMED = 7 * 86_400.0  # downloads and the reference take as long as the model is large
-_SCRIPT = """\
-# Exits with 1 while the fault is there, and with 0 once it is fixed. To debug, add --in-process.
-#
-{summary}
-from trueup.verifying.supervising import reproduce
-
-PLAN = {data}
-
-if __name__ == "__main__":
-    reproduce(PLAN)
-"""
 
 
 def verify(
@@ -78,27 +63,23 @@ def add_reproducer(result: Result, plan: Plan, folder: Path) -> None:
     """One script serves all of a result's findings."""
     if not result.findings:
         return
-    path = (folder / f"model_{hashlib.sha256(repr(plan).encode()).hexdigest()[:10]}.py").resolve()
-    printable = "".join(character if character.isprintable() else " " for character in result.findings[0].summary)
-    comment = textwrap.fill(printable, 100, initial_indent="# ", subsequent_indent="# ")
-    write_atomically(path, _SCRIPT.format(summary=comment, data=pprint.pformat(asdict(plan), sort_dicts=False)))
+    path = write_reproducer(folder, "model", {"plan": asdict(plan)}, result.findings[0].summary)
     result.findings = [replace(each, reproducer=str(path), replay=plan.command()) for each in result.findings]
 
 
-def reproduce(data: dict[str, Any]) -> NoReturn:
-    """What a reproducer script calls."""
+def replay_model(plan: dict[str, Any], in_process: bool) -> int:
     from rich.console import Console
 
     from trueup.terminal import print_result
 
     # On another machine, relative paths start where the script is run.
-    plan = Plan(**{name: value for name, value in data.items() if name != "directory" or Path(value).is_dir()})
-    if "--in-process" in sys.argv:
+    stored = Plan(**{name: value for name, value in plan.items() if name != "directory" or Path(value).is_dir()})
+    if in_process:
         from trueup.verifying.checks import prepared_progress
 
         with tempfile.TemporaryDirectory(prefix="trueup-") as scratch:
-            *_, (_, result) = prepared_progress(plan, Path(scratch))
+            *_, (_, result) = prepared_progress(stored, Path(scratch))
     else:
-        result = verify(**asdict(plan), failures=None)
+        result = verify(**asdict(stored), failures=None)
     print_result(Console(highlight=False), result)
-    sys.exit(exit_status([result]))
+    return exit_status([result])
