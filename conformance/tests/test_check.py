@@ -206,8 +206,9 @@ def test_replay_refuses_what_is_no_reproducer(text, words):
 
 def test_a_reproducer_of_format_1_opens():
     Path("r.py").write_text(
-        "FAILURE = {'version': 1, 'kind': 'kernel', 'target': 'trueup.faults.attention:WindowTooLong', 'directory': '/gone',"
-        " 'device': 'cpu', 'precision': [], 'history': [], 'case': 'attention:requests=1/3,window=2'}"
+        "FAILURE = {'version': 1, 'kind': 'kernel', 'target': 'trueup.faults.attention:WindowTooLong',"
+        " 'directory': '/gone', 'device': 'cpu', 'precision': [], 'history': [],"
+        " 'case': 'attention:requests=1/3,window=2'}"
     )
     done = command("-m", "trueup", "replay", "r.py")
     assert done.returncode == 1

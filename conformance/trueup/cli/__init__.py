@@ -2,9 +2,7 @@
 
 import os
 import pkgutil
-import sys
 import tempfile
-import traceback
 from importlib import import_module
 
 import typer
