@@ -1,14 +1,13 @@
 """Counts false alarms: random cases, each given to one of an operation's honest implementations in turn."""
 
-from collections.abc import Iterator
-from itertools import count, cycle, islice
+from itertools import cycle, islice
 
 from trueup.case_ids import case_id
 from trueup.contract import Scope
 from trueup.dtypes import ARITHMETIC, FP8
 from trueup.faults import HONEST, catalogue
 from trueup.harness.judge import Judge
-from trueup.harness.sampling import sample
+from trueup.harness.sampling import endless_cases
 from trueup.harness.subject import Subject, Trial
 from trueup.ops import load_operation
 from trueup.results import Record, Result
@@ -22,16 +21,8 @@ def sweep(op: str, cases: int, seed: int = 0, device: str = "cpu") -> list[Resul
     results = [Result(entry.name, suite=op, hardware=device.partition(":")[0], ran="device") for entry in entries]
     named = frozenset(operation.optional).intersection(*(judge.loaded().parameters for judge in judges))
     strategy = operation.strategy(Scope(named, (*ARITHMETIC, *(FP8 if operation.fp8_parameters else ()))))
-
-    def distinct() -> Iterator:
-        seen = set()
-        for batch in count():
-            for case in sample(strategy, seed * 1_000_003 + batch):
-                if case not in seen and not case.advisory():
-                    seen.add(case)
-                    yield case
-
-    for case, (judge, result) in zip(islice(distinct(), cases), cycle(zip(judges, results, strict=True))):
+    binding = (case for case in endless_cases(strategy, seed) if not case.advisory())
+    for case, (judge, result) in zip(islice(binding, cases), cycle(zip(judges, results, strict=True))):
         outcome = judge.judge(Trial(case))
         result.records.append(Record(case_id(case), outcome.verdict, outcome.used, note=outcome.message))
     for result in results:

@@ -1,9 +1,15 @@
 """Seeded batches from a Hypothesis strategy."""
 
+import zlib
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import count
 from typing import TypeVar
 
 from hypothesis import HealthCheck, Phase, Verbosity, given, seed, settings
 from hypothesis.strategies import SearchStrategy
+
+from trueup.contract import Case
 
 T = TypeVar("T")
 BATCH = 100
@@ -29,3 +35,10 @@ def sample(strategy: SearchStrategy[T], batch_seed: int) -> list[T]:
 
     collect()
     return drawn[WARM_UP:] or drawn
+
+
+def endless_cases(strategy: SearchStrategy[Case], run_seed: int) -> Iterator[Case]:
+    """Hypothesis often varies one field of an earlier example, so each case is given tensors of its own."""
+    for batch in count():
+        for index, case in enumerate(sample(strategy, run_seed * 1_000_003 + batch)):
+            yield replace(case, seed=zlib.crc32(f"{run_seed}/{batch}/{index}".encode()) % 2**24)

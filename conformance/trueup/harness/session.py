@@ -5,7 +5,6 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from functools import cached_property
-from itertools import count
 from pathlib import Path
 
 from trueup.case_ids import case_id
@@ -64,11 +63,9 @@ class Session:
         return groups
 
     def random_cases(self, seed: int) -> Iterator[Case]:
-        from trueup.harness.sampling import sample
+        from trueup.harness.sampling import endless_cases
 
-        strategy = self.operation.strategy(self.scope)
-        for batch in count():
-            yield from sample(strategy, seed * 1_000_003 + batch)
+        return endless_cases(self.operation.strategy(self.scope), seed)
 
     def attempt(self, case: Case) -> None:
         """If the kernel declines, the nearest case that it accepts is judged as well."""
