@@ -137,7 +137,7 @@ def test_a_crash_fails_one_target_and_the_next_still_runs(tmp_path):
 
 
 def test_the_command_labels_emulation_and_exits_2_on_an_unknown_backend():
-    arguments = ["golden", "check", "--only", "RMSNorm", "--backend"]
+    arguments = ["golden", "check", "--only", "Merge-States", "--backend"]
     run = CliRunner().invoke(build_app(), [*arguments, "triton"])
     assert run.exit_code == 0 and "emulated on cpu" in run.output
     assert CliRunner().invoke(build_app(), [*arguments, "nonesuch"]).exit_code == 2

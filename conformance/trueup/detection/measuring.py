@@ -92,7 +92,8 @@ def _sweep(op: str, shard: tuple[int, int]) -> tuple[list[Result], int, Counter[
     if op != COMPARED:
         return results, 0, Counter()
     same_cases = {result.target: [record.case for record in result.records] for result in results}
-    return results, *_isolated("trueup.detection.peers:alarms", same_cases)
+    judged, raised = _isolated("trueup.detection.peers:alarms", same_cases)
+    return results, judged, raised
 
 
 def _shards(cases: int) -> Iterator[tuple[int, int]]:

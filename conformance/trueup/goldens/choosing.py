@@ -16,11 +16,15 @@ _UNSTORABLE = frozenset({"strided", "pool"})  # a file has no strides, and no ro
 _MIXED: Sketch = {"requests": ((1, 37), (5, 5), (3, 20)), "group": 2, "pages": "shuffled"}
 _DECODE: Sketch = _MIXED | {"requests": ((1, 3), (1, 33))}
 _TWO_HEADS: Sketch = {"requests": ((1, 19), (3, 3)), "kv_heads": 2, "group": 2, "pages": "shuffled"}
+_USUAL: Sketch = {"requests": ((1, 19), (3, 7)), "group": 2, "dk": 128, "pages": "shuffled"}  # vendors' kernels take it
 _ATTENTION: tuple[Sketch, ...] = (
     _TWO_HEADS | {"gain": 1.37},
     _TWO_HEADS | {"dtype": "fp16", "window": 9, "sinks": True, "lse": True, "values": "offset"},
     _DECODE | {"dtype": "fp32", "softcap": 5.0, "scores": "peaked", "lse": True, "gain": 1.37},
     _TWO_HEADS | {"kv_dtype": "e4m3", "scales": "head", "values": "census"},
+    _USUAL | {"gain": 1.37},
+    _USUAL | {"dtype": "fp16", "requests": ((1, 17), (1, 16))} | SCORED_CENSUS,
+    _USUAL | {"window": 5, "sinks": True, "lse": True, "values": "offset"},
     _MIXED | {"window": 4} | CENSUS,
     _DECODE | {"dtype": "fp16", "window": 16} | CENSUS,
     _MIXED | {"dtype": "fp32", "chunk": 6, "dk": 32} | CENSUS,

@@ -16,7 +16,6 @@ class Request:
     device: str = "cpu"
     dtype: str | None = None  # one of the matrix's, or None for all
     layout: str | None = None
-    most_cases: int | None = None
     folder: Path = field(default_factory=lambda: bundled("golden"))
     directory: str = field(default_factory=lambda: str(Path.cwd()))  # where a relative target is found
 

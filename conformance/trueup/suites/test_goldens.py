@@ -14,7 +14,6 @@ from trueup.running.lab import Lab
 from trueup.running.matrix import Cell
 from trueup.tiny import FAMILIES
 
-EMULATED_CASES = 2  # of each operation and dtype, in the quick profile
 EMULATED_MODEL = ("qwen2", "fp32")  # it has a window and biases, and float32 has the tightest budget
 
 
@@ -36,7 +35,7 @@ def test_golden(trueup_job: Job, trueup_lab: Lab, request: pytest.FixtureRequest
         sampled = device.partition(":")[0] != cell.hardware and not trueup_lab.settings.thorough
         if sampled and name in FAMILIES and (name, cell.dtype) != EMULATED_MODEL:
             raise Unavailable("under emulation, the quick profile takes one model")
-        asked = Request(name, cell.target, device, cell.dtype, cell.layout, EMULATED_CASES if sampled else None)
+        asked = Request(name, cell.target, device, cell.dtype, cell.layout)
         if found := trueup_lab.isolated(result, device, JUDGE, asked):
             result.records, result.findings = found.records, found.findings
             if any(finding.kind == "exception" for finding in found.findings):
