@@ -13,7 +13,7 @@ import psutil
 
 LIBRARIES = (
     *("trueup", "torch", "triton", "numpy", "ml_dtypes", "hypothesis", "pytest"),
-    *("flash_attn", "flash_attn_3", "flashinfer-python", "torch_npu", "sglang", "vllm"),
+    *("flash_attn", "flash_attn_3", "flash-attn-4", "flashinfer-python", "torch_npu", "sglang", "vllm"),
 )
 TOOL_SECONDS = 10  # a wedged driver must not hang the run
 

@@ -52,9 +52,9 @@ class Driver:
             named_options(backend, load_operation("attention"), str(plan.backend))
         elif stands_in(backend, plan.device):
             backend = backend_on(backend, "cpu")
-        page_size = plan.page_size or choose_backends(backend, choose_device(plan.device))[0].preferred_page_size
         # Loading a named backend says so if it is not installed.
         function = load_target(Subject(backend)) if backend in backend_names() else backend
+        page_size = plan.page_size or choose_backends(backend, choose_device(plan.device))[0].preferred_page_size
         declared = parse_precision(plan.precision) | parse_precision(getattr(function, "precision", ()))
         return cls(plan, model, backend, declared, make_engine, page_size)
 
