@@ -43,7 +43,7 @@ def without_gaps(spec: AttentionSpec, batch: Ragged, *, by_token: bool) -> Ragge
     seen = Visibility.of(spec, batch)
     if by_token:
         owners = np.repeat(np.arange(len(batch.q_lens)), batch.q_lens)
-        q_lens, kv_lens = np.ones_like(owners), seen.high
+        q_lens, kv_lens = np.ones(len(owners), np.int32), seen.high
     else:
         owners = batch.q_lens.nonzero()[0]
         q_lens, kv_lens = batch.q_lens[owners], batch.kv_lens[owners]

@@ -57,7 +57,7 @@ class FlashInferBackend(VendorBackend):
         decoding = len(batch.q_lens) == batch.tokens
         wrapper = self._wrapper(spec, batch, buffers, decoding)
 
-        options = {"page_size": spec.page_size, "sm_scale": float(spec.scale)}
+        options: dict[str, Any] = {"page_size": spec.page_size, "sm_scale": float(spec.scale)}
         options |= {"q_data_type": spec.dtype, "kv_data_type": spec.kv_dtype}
         if is_mla(spec):
             wrapper.plan(
@@ -116,18 +116,18 @@ class FlashInferBackend(VendorBackend):
         return wrapper
 
     def attend(self, plan: VendorPlan, inputs: Inputs, with_lse: bool) -> tuple[Tensor, Tensor | None]:
-        spec, wrapper, q, caches = plan.spec, plan.call, inputs.q, (inputs.k_cache, inputs.v_cache)
+        spec, wrapper, q, k, v = plan.spec, plan.call, inputs.q, inputs.k_cache, inputs.v_cache
         if is_mla(spec):
             unscaled = {"ckv_scale": 1.0, "kpe_scale": 1.0} if spec.kv_dtype.itemsize == 1 else {}
-            result = wrapper.run(query=q, kv_cache=inputs.k_cache[:, :, 0], return_lse=True, **unscaled)
+            result = wrapper.run(query=q, kv_cache=k[:, :, 0], return_lse=True, **unscaled)
             with_lse = True  # it must match the plan
         else:
             if _in_pairs(spec):
-                caches = tuple(cache.view(*cache.shape[:2], -1, 64) for cache in caches)  # type: ignore[assignment]
+                k, v = (cache.view(*cache.shape[:2], -1, 64) for cache in (k, v))
                 wide = q.new_zeros(*q.shape[:2], 64)
                 _own_halves(wide, spec).copy_(q.unflatten(1, (spec.kv_heads // 2, 2, -1)))
                 q = wide
-            result = wrapper.run(q, caches, return_lse=with_lse)
+            result = wrapper.run(q, (k, v), return_lse=with_lse)
         out, lse = (result[0], result[1] * math.log(2)) if with_lse else (result, None)
         return _own_halves(out, spec).flatten(1, 3) if _in_pairs(spec) else out, lse
 
