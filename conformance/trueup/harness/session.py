@@ -51,6 +51,7 @@ class Session:
         self.explaining_seconds = 0.0
         self.stopped = False  # more cases would tell nothing new
         self._tried: set[Case] = set()
+        self._unjudged: set[Case] = set()  # declined, and their stand-ins too
         self._accepted: Case | None = None
         self._assumed = STANDARD
         self._explained = {} if explained is None else explained
@@ -63,9 +64,23 @@ class Session:
         return groups
 
     def random_cases(self, seed: int) -> Iterator[Case]:
+        """Once one of them was declined in every shape, the rest leave out the options that the kernel declines."""
         from trueup.harness.sampling import endless_cases
 
-        return endless_cases(self.operation.strategy(self.scope), seed)
+        for case in endless_cases(self.operation.strategy(self.scope), seed):
+            yield case
+            if case in self._unjudged:
+                break
+        taken = frozenset(name for name in self.scope.parameters if not self._declines(name))
+        yield from endless_cases(self.operation.strategy(replace(self.scope, parameters=taken)), seed)
+
+    def _declines(self, parameter: str) -> bool:
+        """Judging by the first edge case with only this option, and by its stand-ins."""
+        fp8, accepted = frozenset(self.operation.fp8_parameters), self._accepted or self._foothold
+        cases = (case for _, case in self.operation.edge_cases(self.scope) if case.parameters() - fp8 == {parameter})
+        if not accepted or not (case := next(cases, None)):
+            return False
+        return all(self.worker.run(Trial(each)).verdict == "declined" for each in (case, *case.like(accepted)))
 
     def attempt(self, case: Case) -> None:
         """If the kernel declines, the nearest case that it accepts is judged as well."""
@@ -80,6 +95,7 @@ class Session:
             if stand_in not in self._tried and (outcome := self._run(stand_in)).verdict != "declined":
                 self._record(stand_in, outcome)
                 return
+        self._unjudged.add(case)
 
     def attempt_within(self, case: Case, seconds: float) -> bool:
         """Works up to the case through its halvings while each is sure to be quick enough. True if it got there."""

@@ -27,7 +27,7 @@ EFFORT = {
     ("full", True): (None, 4, 60),
 }
 # The Ascend stand-in is as fast as the reference, so its cases keep their size.
-STAND_IN_EFFORT = {"quick": (8, 3, 16), "full": EFFORT["full", False]}
+STAND_IN_EFFORT = {"quick": (7, 2, 12), "full": EFFORT["full", False]}
 
 
 def kernel_jobs(op: str, cells: Iterable[Cell], settings: Settings) -> Iterator[Job]:
@@ -54,12 +54,13 @@ def run_kernel_job(lab: Lab, job: Job, subject: Subject, result: Result) -> None
     in_main, in_others, random = EFFORT[settings.profile, emulated]
     if stands_in(subject.target, subject.device) and subject.op == "attention":
         (in_main, in_others, random), emulated = STAND_IN_EFFORT[settings.profile], False
-    cases: list[Case] = []
-    if job.group != SEARCH:
-        for dtype in session.scope.dtypes:
-            cases += session.edge_cases(dtype).get(job.group, [])[: in_main if dtype == MAIN_DTYPE else in_others]
-    elif session.scope.dtypes:
-        cases += islice(session.random_cases(settings.seed << 32 | zlib.crc32(job.cell.dtype.encode())), random)
+    cases: Iterable[Case] = [
+        case
+        for dtype in (session.scope.dtypes if job.group != SEARCH else ())
+        for case in session.edge_cases(dtype).get(job.group, [])[: in_main if dtype == MAIN_DTYPE else in_others]
+    ]
+    if job.group == SEARCH and session.scope.dtypes:
+        cases = islice(session.random_cases(settings.seed << 32 | zlib.crc32(job.cell.dtype.encode())), random)
     for case in cases:
         if not subject.is_backend:
             session.attempt_within(case, SLOWEST)

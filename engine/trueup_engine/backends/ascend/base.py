@@ -16,6 +16,7 @@ FIRST_A2, FIRST_950 = 220, 260  # chip ids
 
 
 class AscendBase(Backend):
+    library = "torch_npu"
     capturable = True
     preferred_page_size = 128  # the one size that every op and layout takes
 
