@@ -57,7 +57,8 @@ class Roundoff:
             query=operand,  # pre-scaled, or cast
             key=max(tf32, dequantised_key),
             # Stored keys of one mantissa round alike, so a score's products form only 1 / (2 u_kv) independent groups.
-            key_shared=dequantised_key * (2 * unit_roundoff(kv_dtype)) ** 0.5,
+            # And a k_scale that is itself rounded moves the whole score by at most u.
+            key_shared=dequantised_key * (2 * unit_roundoff(kv_dtype) + BOUNDED**2) ** 0.5,
             score=u if "scores16" in precision else 0.0,
             tanh=FAST_EXP if dtype == "fp32" else FAST_TANH,
             sink=unit_roundoff("bf16" if dtype == "fp32" else dtype) if "sinks16" in precision else 0.0,
