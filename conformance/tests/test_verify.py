@@ -193,7 +193,7 @@ def test_a_kernel_without_float32_gets_check_a_on_torch(kernels):
 def test_a_layer_that_the_kernel_declines_runs_on_torch_and_is_shown(kernels):
     result = with_kernel("narrow", "tiny:qwen2")
     assert result.verdict == "pass"
-    assert list(result.declined()) == ["a layer ran on torch instead: narrow has no parameter 'window'"]
+    assert list(result.declined()) == ["a layer ran on torch instead: attention has no parameter 'window'"]
 
 
 @pytest.mark.parametrize(

@@ -47,9 +47,9 @@ class Rig:
             engine = engine_class(checkpoint, self.setup.device, formats.dtype, formats.kv_dtype, backend, **options)
         except Unsupported as error:
             raise Unavailable(str(error)) from None
-        if len(engine.fallbacks) == len(engine.spec.layers):  # a pass would then be the torch backend's
+        for layer, reason in engine.fallbacks.items():  # the properties need both layers, and graphs
             engine.close()
-            raise Unavailable(f"backend {backend.name} can run no layer: {engine.fallbacks[0]}")
+            raise Unavailable(f"backend {backend.name} cannot run layer {layer}: {reason}")
         return engine
 
 
