@@ -323,6 +323,6 @@ def _graph_traps() -> Iterator[Trap]:
 TRAPS = (*_attention_traps(), *_atb_traps(), *_other_traps(), *_graph_traps())
 # A machine with an NPU never runs the stand-in.
 FAULTS = tuple(
-    EngineFault(f"Ascend{trap.name}", trap.kind, f"{trap.description} (emulated)", trap.detect)
+    EngineFault(f"EmulatedAscend{trap.name}", trap.kind, trap.description, trap.detect)
     for trap in (() if device_count("npu") else TRAPS)
 )
