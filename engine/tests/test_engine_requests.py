@@ -10,6 +10,8 @@ import torch
 from tokenizers import Tokenizer, decoders, models
 
 from trueup_engine import CacheCorrupt, Engine, SamplingParams
+from trueup_engine.backends import as_function
+from trueup_engine.backends.portable import TorchBackend
 from trueup_engine.text import TextStream
 
 GO_ON = SamplingParams(max_tokens=20, ignore_eos=True)
@@ -148,9 +150,49 @@ def test_a_step_that_raises_can_be_tried_again(engine):
 
 
 def test_logits_that_are_not_finite_end_only_their_request(engine):
-    engine.runner.model.embedding = engine.runner.model.embedding.index_fill(0, torch.tensor([258]), torch.nan)
-    bad, good = engine.generate([[258, 1], [1, 2]], GO_ON, temperature=1, top_p=0.9, seed=0, max_tokens=3)
+    bad, good = overflowing(engine).generate([[258, 1], [1, 2]], GO_ON, temperature=1, top_p=0.9, seed=0, max_tokens=3)
     assert (bad.finish_reason, bad.token_ids, good.finish_reason) == ("error", [], "length")
+
+
+def overflowing(engine):
+    """Token 258 now gives keys and values that are not finite."""
+    engine.runner.model.embedding = engine.runner.model.embedding.index_fill(0, torch.tensor([258]), torch.nan)
+    return engine
+
+
+def test_an_overflow_does_not_spoil_the_prefix_before_it(engine, prompts):
+    [prefix] = prompts(13)
+    [expected] = engine.generate([prefix], GO_ON)
+    engine.evict()
+    assert overflowing(engine).generate([[*prefix, 258]])[0].finish_reason == "error"
+    assert engine.generate([prefix], GO_ON)[0].token_ids == expected.token_ids
+
+
+@pytest.mark.parametrize("steps", [2, 99], ids=["aborted in its prompt", "run to its end"])
+def test_an_overflow_leaves_nothing_in_pages_that_are_used_again(steps, tiny, prompts):
+    def multiplies_junk_by_zero(q, k_cache, v_cache, page_table, q_lens, kv_lens, scale, window=None):
+        out = as_function(TorchBackend())(
+            q=q,
+            k_cache=k_cache,
+            v_cache=v_cache,
+            page_table=page_table,
+            q_lens=q_lens,
+            kv_lens=kv_lens,
+            scale=scale,
+            window=window,
+        )
+        return out + 0 * v_cache[page_table.long()].sum()
+
+    options = {"page_size": 4, "step_tokens": 16, "pool_tokens": 64}
+    with Engine(tiny["qwen2"], "cpu", backend=multiplies_junk_by_zero, **options) as engine:
+        [expected] = engine.generate([[1, 2]], GO_ON)
+        bad = overflowing(engine).submit([258, *prompts(50)[0]], max_tokens=1)
+        for _ in range(steps):
+            engine.step()
+            engine.check_integrity()
+        engine.abort(bad)
+        engine.evict()
+        assert engine.generate([[1, 2]], GO_ON)[0].token_ids == expected.token_ids
 
 
 def test_a_step_does_the_same_work_however_long_the_queue(tiny):

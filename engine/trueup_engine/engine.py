@@ -289,8 +289,15 @@ class Engine:
         record = Recorder(step, trace.layers) if trace else None
         requests = [self.scheduler.requests[request_id] for request_id in step.request_ids]
         with torch.inference_mode(), self._on_device():
-            logits = self.runner.logits(step, (self.replay or self.runner).hidden(step, record), record)
+            for group in self.cache.groups:
+                if group.to_clear:
+                    self.runner.clear(group.retention, group.to_clear)
+                    group.to_clear.clear()
+            hidden = (self.replay or self.runner).hidden(step, record)
+            logits = self.runner.logits(step, hidden, record)
             outcomes = read_out(logits, step, requests, self.runner.backend_for(step).ops)
+            for request_id in self.runner.overflowed(step, hidden):
+                self.cache.spoil(self.scheduler.running[request_id])
         if trace and record:
             trace.callback(StepTrace(self._steps, self.mesh.rank, step, record.records))
         self._steps += 1

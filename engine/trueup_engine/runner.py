@@ -1,9 +1,10 @@
 """Runs steps on one rank's weights and pools."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -89,6 +90,19 @@ class Runner:
     def hidden(self, step: Step, record: Recorder | None) -> Tensor:
         """Store the step's keys, and return its last hidden state [rows, hidden]."""
         return self.model(replace(self.prepare(step, StepBuffers(self.device, static=False)), record=record))
+
+    def overflowed(self, step: Step, hidden: Tensor) -> set[int]:
+        """The requests with a row that is not finite. A stored value that is not finite always shows in its own row."""
+        owners = step.row_requests
+        sums = hidden[: len(owners)].sum(1, dtype=torch.float32).cpu().numpy()
+        return set(owners[~np.isfinite(sums)].tolist())
+
+    def clear(self, retention: Retention, pages: Sequence[int]) -> None:
+        index = torch.tensor(pages, device=self.device)
+        for layer, caches in self.caches.items():
+            if self.model.spec.layers[layer].mixer.state.retention == retention:
+                for cache in caches:
+                    cache.view(torch.uint8).index_fill_(0, index, 0)
 
     def logits(self, step: Step, hidden: Tensor, record: Recorder | None) -> Tensor:
         """float32 [step.logit_rows, vocabulary]."""

@@ -35,7 +35,9 @@ def check_cache(cache: CacheManager, leases: list[Lease]) -> None:
 
 def _check_path(cache: CacheManager, lease: Lease) -> None:
     full_pages = lease.computed // cache.page_size if cache.prefix_cache else 0
-    _require(lease.path[0] is cache.root and len(lease.path) == 1 + full_pages, "a lease's path has the wrong length")
+    filed = len(lease.path) - 1
+    fits = filed <= full_pages if lease.spoiled else filed == full_pages
+    _require(lease.path[0] is cache.root and fits, "a lease's path has the wrong length")
     for index, node in enumerate(lease.path[1:]):
         expected = lease.path[index].children.get(cache.page_tokens(lease.tokens, index))
         _require(node is expected, f"page {index} of a request is filed under other tokens than its own")

@@ -17,6 +17,7 @@ class Lease:
     computed: int  # tokens whose keys are stored
     path: list[Node]  # the root, then one node for each full page computed
     tables: list["array[int]"]  # per group; JUNK_PAGE behind the window
+    spoiled: bool = False  # it has overflowed, so its path grows no further
 
 
 class CacheManager:
@@ -70,11 +71,20 @@ class CacheManager:
             table.extend(group.allocate() for _ in range(added))
         return min(wanted, (held + added) * self.page_size - lease.computed)
 
+    def spoil(self, lease: Lease) -> None:
+        """The tokens being stored are not all finite. Call it before `advance`.
+
+        Kernels multiply unseen values by zero, so NaN reaches earlier tokens of the chunk, and a page's next owner.
+        """
+        lease.spoiled = True
+        for group, table in zip(self.groups, lease.tables, strict=True):
+            group.spoiled.update(table[lease.computed // self.page_size :])
+
     def advance(self, lease: Lease, count: int) -> None:
         """`count` more tokens are stored: publish the pages that they filled, and let go of those behind a window."""
         before = lease.computed
         lease.computed += count
-        if self.prefix_cache:
+        if self.prefix_cache and not lease.spoiled:
             for index in range(before // self.page_size, lease.computed // self.page_size):
                 node = lease.path[-1].child(self.page_tokens(lease.tokens, index))
                 lease.path[-1].pins -= 1

@@ -23,6 +23,8 @@ class PageGroup:
         # Freed pages are reused before fresh ones, so that a large pool on a CPU stays mostly untouched.
         self.freed: list[int] = []
         self.next_fresh = SPARE_PAGES
+        self.spoiled: set[int] = set()  # held pages that may hold NaN or infinity
+        self.to_clear: list[int] = []  # such pages once released; they must be zeroed before the next step runs
 
     @property
     def available(self) -> int:
@@ -47,6 +49,9 @@ class PageGroup:
         if self.holders[page]:
             return
         del self.holders[page]
+        if page in self.spoiled:
+            self.spoiled.remove(page)
+            self.to_clear.append(page)
         if page in self.published:
             self.idle[page] = None
         else:
