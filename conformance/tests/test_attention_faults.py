@@ -26,6 +26,12 @@ def test_honest_kernels_raise_no_alarm():
     assert [record for result in results for record in result.records if record.verdict != "pass"] == []
 
 
+def test_a_census_allows_for_partial_sums_over_interleaved_tiles():
+    with Worker(Subject("trueup.faults.attention:InterleavedNarrowPartials")) as worker:
+        outcome = worker.run(Trial(parse_case("attention:requests=1/33387,group=2,dk=128,scores=mild,values=census")))
+    assert outcome.verdict == "pass"
+
+
 @pytest.mark.parametrize(
     ("fault", "case", "words"),
     [

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -130,3 +131,16 @@ class DeclaredFp8(Flash):
         if call.k_cache.element_size() > 1:
             return super().mix(call, weights, v)
         return (weights * 256).to(call.k_cache.dtype).float() @ v / 256
+
+
+@honest
+class InterleavedNarrowPartials(Flash):
+    """Tiles of 128 keys dealt to four workers in turn, whose outputs are stored in q's dtype."""
+
+    def splits(self, request: Request) -> list[Any]:
+        key = torch.arange(request.keys, device=request.call.q.device)
+        return [key[key // 128 % 4 == worker] for worker in range(min(4, -(-request.keys // 128)))]
+
+    def partial(self, call: Call, scores: Tensor, v: Tensor) -> State:
+        out, lse = super().partial(call, scores, v)
+        return out.to(call.q.dtype).float(), lse

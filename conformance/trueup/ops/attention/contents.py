@@ -87,13 +87,16 @@ def _values(case: AttentionCase) -> np.ndarray:
     index, _ = _key_positions(case)
     shape = (len(index), case.kv_heads, case.v_size)
     if case.values == "census":
-        # Each block of dv keys marks each channel once, and blocks alternate in sign. The sums cancel, so a key that
-        # is lost, added or counted twice stands out however long the context is.
+        # Each block of dv keys marks each channel once, and the next block cancels it. So a key that is lost, added or
+        # counted twice stands out however long the context is. Signs are drawn for each pair of blocks: if they merely
+        # alternated, a kernel that takes every second block would hold, and honestly round, a large partial sum.
         block, place = np.divmod(index, case.v_size)
         starts = place == 0
         channels = draws.permutations(int(starts.sum()), case.kv_heads, case.v_size)[starts.cumsum() - 1, :, place]
+        pairs = starts & (block % 2 == 0)
+        signs = draws.signs(int(pairs.sum()), case.v_size)[pairs.cumsum()[:, None] - 1, channels]
         v = np.zeros(shape, dtype=np.float32)
-        np.put_along_axis(v, channels[..., None], np.where(block % 2, -MARK, MARK)[:, None, None], axis=-1)
+        np.put_along_axis(v, channels[..., None], (np.where(block % 2, -MARK, MARK)[:, None] * signs)[..., None], -1)
         return v
     v = draws.normal(*shape)
     if case.values == "offset":
