@@ -41,7 +41,7 @@ def test_a_census_allows_for_partial_sums_over_interleaved_tiles():
         ("WindowDroppedAmongNewTokens", "requests=3/3,window=2", "ignores the sliding window"),
         ("SplitsOverlapWhenLong", "requests=1/16387,dk=128,scores=equal,values=census", "key 15359 more than once"),
         ("LastKeyAfterFullSplits", "requests=1/513,scores=equal,values=census", "misses key 512"),
-        ("OneWrongKeyWhenLong", "requests=1/16385,dk=128,values=census", "key 16384 gets"),
+        ("OneWrongKeyWhenLong", "requests=1/16385,dk=128,values=census", "key 16384 is read, but gets"),
         ("PageTailRead", "causal=false", "15 slots past the request's end"),
         ("LseInBase2", "requests=1/9,lse=true", "in base 2"),
         ("ScalesSwapped", "requests=1/9,scales=tensor", "swaps k_scale and v_scale"),

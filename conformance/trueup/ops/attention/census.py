@@ -63,14 +63,21 @@ def misweighted_keys(problem: AttentionProblem, outputs: Outputs, precision: Pre
     token, head, channel = map(int, np.unravel_index(used.argmax(), used.shape))
     request, _ = problem.query_of(token)
     own = problem.paging.slots[request]
-    keys = _marking(problem, own, head // problem.case.group, channel)[: problem.case.v_size]
-    probe = problem.marking(own[keys], keep_scores=True)
-    readings, right = call(probe), probe.expected(precision)["out"]
-    wrong = np.flatnonzero(right.used(readings["out"])[token, head, : len(keys)] > 2)
-    if not 0 < len(wrong) <= len(keys) // 4 or not (due := right.value[token, head, wrong[0]]):
-        return None
-    ratio = readings["out"][token, head, wrong[0]] / due
-    return f"every key is read, but key {keys[wrong[0]]} gets {ratio:.2g} times its weight, as if its score were wrong"
+    for keys in _probe_sized(problem, _marking(problem, own, head // problem.case.group, channel))[:MOST_PROBES]:
+        probe = problem.marking(own[keys], keep_scores=True)
+        readings, right = call(probe)["out"], probe.expected(precision)["out"]
+        wrong = np.flatnonzero(right.used(readings)[token, head, : len(keys)] > 2)
+        if len(wrong) > 4:
+            break
+        if len(wrong) and len(own) > problem.case.v_size and (due := right.value[token, head, wrong[0]]):
+            ratio = readings[token, head, wrong[0]] / due
+            return f"key {keys[wrong[0]]} is read, but gets {ratio:.2g} times its weight, as if its score were wrong"
+    return None
+
+
+def _probe_sized(problem: AttentionProblem, slots: np.ndarray) -> list[np.ndarray]:
+    """One probe marks as many slots as the values have channels."""
+    return np.split(slots, range(problem.case.v_size, len(slots), problem.case.v_size))
 
 
 def _marking(census: AttentionProblem, own: np.ndarray, kv_head: int, channel: int) -> np.ndarray:
@@ -93,7 +100,7 @@ def _suspects(census: AttentionProblem, own: np.ndarray, seen: np.ndarray, kv_he
 
 def _readings(problem: AttentionProblem, slots: np.ndarray, row: tuple[int, int], call: Call) -> np.ndarray:
     """For each slot, a number proportional to its weight in one row."""
-    parts = np.split(slots, range(problem.case.v_size, len(slots), problem.case.v_size))
+    parts = _probe_sized(problem, slots)
     return np.concatenate([call(problem.marking(part))["out"][row][: len(part)] for part in parts])
 
 
