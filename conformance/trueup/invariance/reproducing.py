@@ -1,7 +1,7 @@
 """A failing workload or history as a script."""
 
 import tempfile
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -29,7 +29,7 @@ def replay_example(setup: dict[str, Any], group: str, case: dict[str, Any], in_p
     if group == STATE_MACHINE:
         example = History(Pools(**case["pools"]), case["actions"])
     else:
-        example = Workload(**case | {"asks": tuple(Ask(**ask) for ask in case["asks"])})
+        example = replace(Workload(**case), asks=tuple(Ask(**ask) for ask in case["asks"]))
     prepare_process(setup["device"])
     try:
         with tempfile.TemporaryDirectory(prefix="trueup-") as folder:
