@@ -14,6 +14,7 @@ from trueup.budgets.model import Formats, margin
 from trueup.cli import build_app
 from trueup.engine_faults.layers import FAULTS, LAYER_FAULTS
 from trueup.errors import CannotRun
+from trueup.result_files import read_run
 from trueup.tiny import write_tiny
 from trueup.verifying.checks import verify_here
 from trueup.verifying.end_to_end import compare
@@ -209,6 +210,17 @@ def test_a_broken_kernel_fails_the_verdict(kernels, name, timeout, words):
     result = with_kernel(name, timeout=timeout)
     assert result.verdict == "fail"
     assert words in result.findings[0].summary
+
+
+@pytest.mark.parametrize("command", [["verify", "tiny:llama"], ["golden", "check"]])
+def test_an_interrupted_command_leaves_a_file_that_says_so(command, tmp_path, monkeypatch):
+    def interrupt(*_, **__):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr("trueup.harness.isolation.Isolated.call", interrupt)
+    CliRunner().invoke(build_app(), [*command, "--json", str(tmp_path / "result.json")])
+    run = read_run(tmp_path / "result.json")
+    assert not run.complete and run.environment["libraries"]["torch"]
 
 
 def test_the_command_writes_json_and_a_script_that_fails_until_the_kernel_is_fixed(kernels, monkeypatch):

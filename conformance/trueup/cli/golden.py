@@ -30,13 +30,15 @@ def check(
     from rich.console import Console
     from rich.text import Text
 
+    from trueup.environment import describe_environment
     from trueup.goldens.checking import check_goldens, check_status
     from trueup.result_files import write_results
     from trueup.results import Result
     from trueup.terminal import print_result
 
+    environment = describe_environment(0, "golden", None) if json else None
     if json:
-        write_results(json, [])  # no stale verdict survives a refusal
+        write_results(json, [], environment, complete=False)  # no stale verdict survives a refusal
     with Console(stderr=True).status("loading") as status:
         results: list[Result] = list(
             check_goldens(
@@ -53,7 +55,7 @@ def check(
         shown = replace(result, findings=result.findings[:MOST_SHOWN], notes=more)
         print_result(Console(stderr=result.verdict == "error", highlight=False), shown)
     if json:
-        write_results(json, results)
+        write_results(json, results, environment)
     raise typer.Exit(check_status(results, named=bool(backend)))
 
 

@@ -9,7 +9,9 @@ from trueup.cli._options import Precision
 
 def command(
     model: Annotated[str, typer.Argument(help="A checkpoint folder, a Hugging Face name, or tiny:FAMILY.")],
-    device: Annotated[str | None, Option(help="cpu, cuda, cuda:N or npu. [default: a GPU or NPU if there is one]")] = None,
+    device: Annotated[
+        str | None, Option(help="cpu, cuda, cuda:N or npu. [default: a GPU or NPU if there is one]")
+    ] = None,
     dtype: Annotated[
         str | None,
         Option(help="fp32, fp16, bf16, or fp8 for bf16 with that cache. [default: fp32 on a CPU, else the model's]"),
@@ -40,13 +42,15 @@ def command(
     from rich.console import Console
     from rich.text import Text
 
+    from trueup.environment import describe_environment
     from trueup.result_files import write_results
     from trueup.results import exit_status
     from trueup.terminal import print_result
     from trueup.verifying.supervising import verify
 
-    if json:
-        write_results(json, [])  # an unwritable path fails before the work, and no stale verdict survives
+    environment = describe_environment(seed, "verify", None) if json else None
+    if json:  # an unwritable path fails before the work, and no stale verdict survives
+        write_results(json, [], environment, complete=False)
     with Console(stderr=True).status(Text("starting")) as status:
         result = verify(
             model,
@@ -65,5 +69,5 @@ def command(
         )
     print_result(Console(stderr=result.verdict == "error", highlight=False), result)
     if json:
-        write_results(json, [result])
+        write_results(json, [result], environment)
     raise typer.Exit(exit_status([result]))
