@@ -14,7 +14,7 @@ from trueup.bundled import bundled
 from trueup.cli import build_app
 from trueup.contract import Scope
 from trueup.dtypes import ARITHMETIC
-from trueup.errors import CannotRun
+from trueup.errors import CannotRun, Unavailable
 from trueup.goldens import REFERENCE, choosing, judging, manifest, operations
 from trueup.goldens.checking import check_goldens, check_status
 from trueup.goldens.manifest import MOST_BYTES, read_goldens
@@ -134,6 +134,12 @@ def test_a_crash_fails_one_target_and_the_next_still_runs(tmp_path):
     crashed, after = check_goldens(GOLDEN, targets=[f"{tmp_path}/k.py:norm", "torch"], only=["rmsnorm"])
     assert "crashes with SIGABRT" in crashed.findings[0].summary
     assert (crashed.verdict, after.verdict, after.ran) == ("fail", "pass", "device")
+
+
+def test_beside_an_npu_the_ascend_backends_are_left_out_on_the_cpu(monkeypatch):
+    monkeypatch.setattr("trueup.stand_in.device_count", lambda _: 1)
+    with pytest.raises(Unavailable, match="--device npu"):
+        judging.judge_set(Request("rmsnorm", "ascend"))
 
 
 def test_the_command_labels_emulation_and_exits_2_on_an_unknown_backend():

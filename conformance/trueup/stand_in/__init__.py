@@ -6,7 +6,7 @@ handed to a backend and never installed as a module, so no other code mistakes t
 
 from typing import TYPE_CHECKING
 
-from trueup.errors import CannotRun
+from trueup.errors import Unavailable
 from trueup.hardware import device_count
 
 if TYPE_CHECKING:
@@ -27,5 +27,5 @@ def backend_on(name: str, device: str) -> "Backend":
     if not stands_in(name, device):
         return load_backend(name)
     if device_count("npu"):
-        raise CannotRun(f"this machine has an NPU, so {name} is not emulated: pass --device npu")
+        raise Unavailable(f"this machine has an NPU, so {name} is not emulated: pass --device npu")
     return next(entry for entry in BUILT_IN if entry.name == name).load()(StandIn(), "cpu")
