@@ -92,9 +92,10 @@ class Driver:
 
     def longest_prompt(self, engine: Engine) -> int:
         longest = min(self._longest, engine.spec.context_length - _ROOM)
-        if longest < max(LEAST_TOKENS, self.page_size + 3):
+        if longest < (least := max(LEAST_TOKENS, self.page_size + 3)):
             raise CannotRun(
-                f"a context of {engine.spec.context_length} tokens is too short, with pages of {self.page_size}"
+                f"a context of {engine.spec.context_length} tokens is too short: "
+                f"with pages of {self.page_size}, the checks need {least + _ROOM}"
             )
         return longest
 
