@@ -139,6 +139,21 @@ def test_abort_evict_and_closing_a_stream(engine, prompts):
     engine.check_integrity()
 
 
+def test_an_aborted_request_has_no_more_news(engine):
+    aborted, kept = engine.submit("first", GO_ON), engine.submit("second", GO_ON)
+    engine.generate("third", GO_ON, max_tokens=3)
+    assert len(engine.abort(aborted).token_ids) == 3
+    assert [update.request_id for update in engine.step()] == [kept] * 4
+
+
+def test_ids_may_come_from_numpy_or_torch(engine):
+    ids = torch.tensor([5, 6, 7])
+    spellings = [ids.tolist(), ids, list(ids), ids.numpy(), list(ids.numpy())]
+    first, *others = engine.generate(spellings, GO_ON, max_tokens=2)
+    assert all(other.token_ids == first.token_ids for other in others)
+    assert engine.generate([ids], stop_token_ids=torch.tensor(first.token_ids))[0].token_ids == first.token_ids[:1]
+
+
 def test_a_step_that_raises_can_be_tried_again(engine):
     [expected] = engine.generate("hello", GO_ON)
     request = engine.submit("hello", GO_ON)

@@ -185,6 +185,8 @@ class Engine:
         update = self.scheduler.remove(request_id).finish("abort")
         if request_id in self._inboxes:
             self._inboxes[request_id].append(update)
+        elif self._outbox:
+            self._outbox = deque(each for each in self._outbox if each.request_id != request_id)
         return update.completion
 
     def evict(self, pages: int | None = None) -> int:

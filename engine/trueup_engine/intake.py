@@ -20,6 +20,10 @@ from trueup_engine.text import TextCodec, TextStream
 Prompt = str | Sequence[int] | np.ndarray | Tensor
 
 
+def _plain(value: Any) -> Any:
+    return value.tolist() if isinstance(value, np.ndarray | Tensor) else value
+
+
 class Intake:
     def __init__(self, folder: Path, spec: ModelSpec) -> None:
         self.spec = spec
@@ -45,7 +49,7 @@ class Intake:
 
     def tokenize(self, prompt: Prompt) -> list[int]:
         limit = self.spec.context_length
-        values: Any = prompt.tolist() if isinstance(prompt, np.ndarray | Tensor) else prompt
+        values = _plain(prompt)
         if isinstance(values, str):
             values = self._need_codec("a text prompt").encode(values, limit) if values else []
         if not isinstance(values, Sequence) or isinstance(values, bytes | bytearray):
@@ -67,6 +71,7 @@ class Intake:
 
     def _checked_ids(self, values: Sequence[Any], where: str) -> list[int]:
         vocab = self.spec.vocab_size
+        values = [value if type(value) is int else _plain(value) for value in values]
         for index, value in enumerate(values):
             if type(value) is not int and (isinstance(value, bool) or not isinstance(value, Integral)):
                 raise BadRequest(f"{where} has {value!r:.50} at index {index}, which is not a token id")
