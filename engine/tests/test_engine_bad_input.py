@@ -54,8 +54,14 @@ def test_bad_config(changes, message, folder):
 
 def test_notes_and_switched_off_settings_are_accepted(folder):
     notes = {"exported_by": "a tool", "attention_dropout": 0.1, "_attn_implementation": "eager", "rope_scaling": None}
+    notes |= {"training_steps": 500}
     edit(folder / "config.json", sliding_window=None, rope_interleaved=False, auto_map={"AutoModel": "x.Y"}, **notes)
     assert Engine(folder, "cpu").spec.family == "llama"
+
+
+def test_qwen2_may_state_the_bias_that_it_always_has(tmp_path):
+    edit(write_tiny("qwen2", tmp_path) / "config.json", attention_bias=True)
+    assert Engine(tmp_path, "cpu").spec.layers[0].mixer.qkv_bias
 
 
 @pytest.mark.parametrize(
@@ -77,6 +83,16 @@ def test_unusable_tensor(weight, message, folder):
     save_file(tensors | {"model.norm.weight": weight}, folder / "model.safetensors")
     with pytest.raises(BadCheckpoint, match=message):
         Engine(folder, "cpu", "fp16")
+
+
+def test_a_tied_table_may_be_stored_as_the_head(folder, worst_error):
+    tensors = {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()}
+    del tensors["model.embed_tokens.weight"]
+    save_file(tensors, folder / "model.safetensors")
+    with pytest.raises(BadCheckpoint, match=r"embed_tokens\.weight is missing"):
+        Engine(folder, "cpu")
+    edit(folder / "config.json", tie_word_embeddings=True)
+    assert worst_error(folder, Engine(folder, "cpu").generate([[1, 2, 3]], max_tokens=2, logits_from=0)) < 1e-4
 
 
 def test_weights_that_are_not_there(folder):

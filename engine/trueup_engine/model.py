@@ -28,7 +28,10 @@ class Block:
 class Model:
     def __init__(self, weights: Weights, mesh: Mesh) -> None:
         spec = self.spec = weights.model
-        self.embedding = weights.stacked("embedding", [spec.vocab_size], spec.hidden_size)
+        # Of two tied tensors, safetensors' own `save_model` keeps the head.
+        stored = [op for op in ("embedding", "head") if weights.names(op)[0] in weights.files]
+        table = "head" if spec.tied_head and stored == ["head"] else "embedding"
+        self.embedding = weights.stacked(table, [spec.vocab_size], spec.hidden_size)
         self.blocks = {layer: Block(layer, replace(weights, layer=layer)) for layer in mesh.layers}
         self.final_norm = weights.norm("final_norm", spec.hidden_size)
         self.head = weights.pack(self._read_head(weights))

@@ -13,11 +13,11 @@ _REQUIRED: Any = object()
 _MATHS = re.compile(
     r"rope|rotary|alibi|position|pos_emb|norm|bias|scal(e|ar|ing)|multiplier|cap(ping)?(_|$)|clip|clamp|window|sliding"
     r"|chunk|quant|compress|spars|expert|moe|attn|attention|sink|logit|(^|_)act(_|$)|activation|glu|head|layer|lora"
-    r"|residual|causal|mlp|ffn|qk|kv_|embed|(^|_)mup(_|$)|eps"
+    r"|residual|causal|mlp|ffn|qk|kv_|embed|(^|_)mup(_|$)|(^|_)eps"
 )
 _HARMLESS = re.compile(
     r"drop|^_|^output_|^return_|_implementation|_token_ids?$|^use_flash|^pruned_heads$|^chunk_size_feed_forward$"
-    r"|^tokenizer_|^initializer_|_version$"
+    r"|^tokenizer_|^initializer_|_version$|^attention_bias$"  # Qwen2's biases are fixed, and its tensors are checked
 )
 
 
