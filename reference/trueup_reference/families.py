@@ -80,6 +80,9 @@ def _decoder(config: Config, layer: Callable[[int], tuple[Part, Part]]) -> Decod
 
 def _llama(config: Config) -> Decoder:
     config.refuse(sliding_window=None)
+    kinds = config.get("layer_types", [])
+    full = isinstance(kinds, list) and all(kind == "full_attention" for kind in kinds)
+    config.require("layer_types", full, "full_attention for each layer")
     bias = config.flag("attention_bias")
     return _decoder(config, lambda _: (_attention(config, bias, bias), _mlp(config, config.flag("mlp_bias"))))
 
@@ -146,5 +149,16 @@ def read_decoder(values: Mapping[str, Any]) -> Decoder:
         final_logit_softcapping=None,
         dual_chunk_attention_config=None,
         per_layer_config=None,
+        attention_multiplier=None,
+        query_pre_attn_scalar=None,
+        embedding_multiplier=1,
+        residual_multiplier=1,
+        logits_scaling=1,
+        logit_scale=1,
+        clip_qkv=None,
+        alibi=False,
+        use_mrope=False,
+        use_qk_norm=model_type == "qwen3",
+        no_rope_layers=None,
     )
     return family.build(config)
