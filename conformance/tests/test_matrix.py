@@ -63,8 +63,8 @@ def test_a_run_writes_its_files_and_separates_what_did_not_run():
     [
         ["-m", "npu"],  # checks nothing
         ["-k", "nothing_has_this_name"],
-        ["-k", "torch and attention-strides", "--require=npu"],
-        ["-k", "cpu-torch and attention-strides", "--require=npu"],  # the required cell is not even selected
+        ["--require=npu"],
+        ["-k", "WindowTooLong and attention-strides", "--require=cpu"],  # the required cell is not even selected
         ["--require=tpu"],
         ["--shard=3/2"],
     ],

@@ -1,5 +1,7 @@
 """The pytest plugin. It loads in every pytest run of whoever installs trueup, so it waits until a suite needs it."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 import pytest
@@ -36,7 +38,8 @@ def pytest_sessionstart(session: pytest.Session) -> None:
     # Under xdist the controller collects nothing, and first hears of a suite from a worker's report.
     config.pluginmanager.register(_Sentry(config))
     if config.option.trueup_out or config.option.trueup_require or config.option.trueup_matrix:
-        _recorder(config).begin()
+        with _exit_on_bad_input():
+            _recorder(config).begin()
 
 
 class _Sentry:
@@ -55,14 +58,20 @@ class _Sentry:
             session.exitstatus = _recorder(self.config).finish(session, exitstatus, self.others_passed)
 
 
+@contextmanager
+def _exit_on_bad_input() -> Iterator[None]:
+    try:
+        yield
+    except (CannotRun, OSError) as error:
+        pytest.exit(str(error), returncode=2)
+
+
 def _recorder(config: pytest.Config) -> "Recorder":
     from trueup.running.recorder import Recorder
 
     if not config.pluginmanager.has_plugin(RECORDER):
-        try:
+        with _exit_on_bad_input():
             config.pluginmanager.register(Recorder(config), RECORDER)
-        except CannotRun as error:
-            pytest.exit(str(error), returncode=2)
     recorder = config.pluginmanager.get_plugin(RECORDER)
     assert isinstance(recorder, Recorder)
     return recorder

@@ -1,5 +1,6 @@
 """Failures that are known and do not gate a release. Each target has a file of them. They still run."""
 
+import glob
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -21,7 +22,7 @@ class KnownFailure:
 
 
 def _fits(text: str, pattern: str) -> bool:
-    return fnmatchcase(text.lower(), pattern.strip().lower())
+    return fnmatchcase(text.lower(), "*".join(map(glob.escape, pattern.strip().lower().split("*"))))
 
 
 def read_known_failures(folder: Path) -> tuple[KnownFailure, ...]:

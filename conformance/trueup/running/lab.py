@@ -57,18 +57,21 @@ class Lab:
         if result.verdict != "pass":
             pytest.fail(_failure_text(result), pytrace=False)
 
-    def _device(self, cell: Cell) -> str:
-        if cell.hardware not in self._device_counts:
+    def device_count(self, hardware: str) -> int:
+        if hardware not in self._device_counts:
             # Asking a driver starts threads that a fork would lose, so a process of its own asks.
             asker = Isolated()
             try:
-                count = asker.call("trueup.hardware:device_count", cell.hardware, timeout=LOAD_SECONDS)
+                count = asker.call("trueup.hardware:device_count", hardware, timeout=LOAD_SECONDS)
             except Died as death:
-                raise CannotRun(f"looking for a {cell.hardware} device {death}") from None
+                raise CannotRun(f"looking for a {hardware} device {death}") from None
             finally:
                 asker.close()
-            self._device_counts[cell.hardware] = count
-        if not (count := self._device_counts[cell.hardware]):
+            self._device_counts[hardware] = count
+        return self._device_counts[hardware]
+
+    def _device(self, cell: Cell) -> str:
+        if not (count := self.device_count(cell.hardware)):
             if not cell.emulated:
                 raise Unavailable(f"no {cell.hardware} device")
             return "cpu"

@@ -39,6 +39,14 @@ class Recorder:
         if self.out and self.in_charge:
             shard = f"{self.shard[0]}/{self.shard[1]}" if self.shard else None
             self.journal = Journal(self.out, describe_environment(self.settings.seed, self.settings.profile, shard))
+        kinds = sorted({cell.hardware for cell in self.required}) if self.in_charge else []
+        if absent := [hardware for hardware in kinds if not self.lab.device_count(hardware)]:
+            reason = (
+                f"{' and '.join(absent)} is required, but this machine has no such device; emulation does not count"
+            )
+            self._add_missing_cells(reason)
+            self._write(complete=True)
+            raise CannotRun(reason)
 
     def parametrize(self, metafunc: pytest.Metafunc, source: Any) -> None:
         def parameters() -> Iterator[Any]:
@@ -87,21 +95,26 @@ class Recorder:
         if not self.in_charge:
             return exitstatus
         if not self.shard:
-            seen = {result.cell for result in self.results}
-            for cell in self.matrix.cells:
-                result = Job(cell, "matrix", "").blank_result()
-                if cell in self.required and result.cell not in seen:
-                    result.required, result.reason = True, "required, but not selected"
-                    self._add(result)
-        if self.journal and self.out:
-            from trueup.reports import write_reports
-
+            self._add_missing_cells("required, but not selected")
+        if self.journal:
             finished = exitstatus in (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED)
-            run = self.journal.finish(complete=finished and not (session.shouldfail or session.shouldstop))
-            return write_reports([run], self.out)
+            return self._write(complete=finished and not (session.shouldfail or session.shouldstop))
         if self.results and exitstatus == 0 and (self.required or not others_passed):
             return run_status(self.results)
         return exitstatus
+
+    def _add_missing_cells(self, reason: str) -> None:
+        seen = {result.cell for result in self.results}
+        for cell in self.matrix.cells:
+            result = Job(cell, "matrix", "").blank_result()
+            if cell in self.required and result.cell not in seen:
+                result.required, result.reason = True, reason
+                self._add(result)
+
+    def _write(self, *, complete: bool) -> int:
+        from trueup.reports import write_reports
+
+        return write_reports([self.journal.finish(complete)], self.out) if self.journal and self.out else 2
 
     def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
         from rich.console import Console
