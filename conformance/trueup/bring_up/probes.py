@@ -53,6 +53,7 @@ def _fused(
     page_size: int = 128,
     dtype: torch.dtype = torch.bfloat16,
     sink: bool = False,
+    template: bool = True,
     **options: Any,
 ) -> str:
     requests, latent = len(kv_lens), size == 512
@@ -64,7 +65,7 @@ def _fused(
         options |= {"query_rope": zeros(*leading, 64), "key_rope": zeros(*cache.shape[:2], 64)}
     if sink:
         options["learnable_sink"] = zeros(kv_heads * group)
-    if options.get("sparse_mode"):
+    if options.get("sparse_mode") and template:
         options["atten_mask"] = torch.ones(2048, 2048, dtype=torch.bool).triu(1).to(device)
     out, lse = torch_npu.npu_fused_infer_attention_score_v2(
         zeros(*leading, size),
@@ -99,7 +100,8 @@ def _asking(question: str, relied_on: str | None = None, **call: Any) -> Probe:
 PROBES = (
     _asking("Is pre_tokens=4 a window of 5 keys in TND?", FIVE_KEYS, **BAND),
     _asking("And in BSND, with one query padded to two?", FIVE_KEYS, layout="BSND", queries=2, **BAND),
-    _asking("And in BSND, with one query?", layout="BSND", **BAND),
+    _asking("And in BSND, with one query and no mask?", layout="BSND", template=False, **BAND),
+    _asking("Does BSND take the causal template with one query?", layout="BSND", sparse_mode=3),
     _asking("Does TND take fp16 without GQA?", ALL_KEYS, dtype=torch.float16, group=1),
     _asking("Does TND take fp16 with GQA?", dtype=torch.float16),
     _asking("Does TND take heads of 64 with GQA?", size=64),

@@ -53,7 +53,7 @@ def _miscalling(op: str, edit: Callable[[Call], Call] = dict, read: Callable = l
 
 
 def _changing(op: str, name: str, change: Callable[[Any], Any]) -> Callable[[], Backend]:
-    return _miscalling(op, lambda call: call | {name: change(call[name])} if name in call else call)
+    return _miscalling(op, lambda call: call if call.get(name) is None else call | {name: change(call[name])})
 
 
 def _omitting(op: str, name: str) -> Callable[[], Backend]:
@@ -108,8 +108,24 @@ def _top_left(call: Call) -> Call:
     return call | {"sparse_mode": 2} if (call["sparse_mode"], call["input_layout"]) == (3, "BSND") else call
 
 
+def _with_single_query_bands() -> Backend:
+    library = _Miscalled(FUSED, lambda call: call | {"sparse_mode": 4} if "pre_tokens" in call else call, lambda x: x)
+    backend = AscendBackend(library, "cpu")
+    backend.least_window_queries = 1
+    return backend
+
+
+def _always_masked(call: Call) -> Call:
+    template = torch.ones(2048, 2048, dtype=torch.bool).triu(1)
+    return call | {"sparse_mode": 3, "atten_mask": template} if call.get("atten_mask", 0) is None else call
+
+
 def _in_place_of_queries(lse: torch.Tensor) -> torch.Tensor:
     return lse.reshape(len(lse), -1, lse.shape[1], 1).transpose(1, 2) if lse.ndim == 4 else lse
+
+
+def _halved(mask: torch.Tensor) -> torch.Tensor:
+    return mask[: len(mask) // 2, : len(mask) // 2].contiguous()
 
 
 def _sliced(rope: torch.Tensor) -> torch.Tensor:
@@ -177,7 +193,7 @@ def _attention_traps() -> Iterator[Trap]:
     fused = partial(_changing, FUSED)
     yield Trap("DefaultScale", DROPPED, "softmax_scale is left at its default of 1.", _omitting(FUSED, "softmax_scale"))
     yield Trap("MaskInverted", CONVENTION, "True means visible, as in SDPA.", fused("atten_mask", torch.logical_not))
-    yield Trap("MaskCutToSize", CONVENTION, "The mask is not 2048 wide.", fused("atten_mask", lambda x: x[:256, :256]))
+    yield Trap("MaskCutToSize", CONVENTION, "The mask is not 2048 wide.", fused("atten_mask", _halved))
     yield Trap(
         "TopLeftCausal", ORIGIN, "sparse_mode 2 anchors the mask at the first key.", _miscalling(FUSED, _top_left)
     )
@@ -186,8 +202,15 @@ def _attention_traps() -> Iterator[Trap]:
         "WindowLostInDecoding",
         DROPPED,
         "BSND is given one query per request, and ignores the window.",
-        _subclass(least_window_queries=1),
+        _with_single_query_bands,
         "window",
+        dtype="fp16",
+    )
+    yield Trap(
+        "TemplateInDecoding",
+        CONVENTION,
+        "BSND is given the causal template with one query per request.",
+        _miscalling(FUSED, _always_masked),
         dtype="fp16",
     )
     yield Trap("SoftcapIgnored", DROPPED, "The op has no softcap.", _overlooking(softcap=None), "softcap")

@@ -51,7 +51,7 @@ def fused_attention(
     require(query.ndim == (4 if input_layout == "BSND" else 3), f"query has the wrong rank for {input_layout}")
     require(query.dtype in HALVES, "query must be fp16 or bf16")
     require(key.dtype == value.dtype == query.dtype, "key and value must have query's dtype; there is no fp8 on A2, A3")
-    require_contiguous(query=query, key=key, value=value, query_rope=query_rope, key_rope=key_rope)
+    require_contiguous(query=query, key=key, value=value, query_rope=query_rope, key_rope=key_rope, mask=atten_mask)
     require(heads % kv_heads == 0 and heads <= 256, "at most 256 query heads, and a whole number for each KV head")
     require(block_table is not None and actual_seq_kvlen is not None, "a paged call needs block_table and KV lengths")
     assert block_table is not None and actual_seq_kvlen is not None
@@ -72,6 +72,7 @@ def fused_attention(
     require((query_rope is None) == (key_rope is None), "query_rope and key_rope come together")
     if query_rope is not None and key_rope is not None:
         require(size in (128, 512), "rope inputs go with a head size of 128 or 512")
+        require(query_rope.dtype == key_rope.dtype == query.dtype, "rope inputs must have query's dtype")
         require(query_rope.shape == (*q.shape[:-1], 64), "query_rope must be like query, with a head size of 64")
         require(key_rope.shape == (*key.shape[:2], kv_heads * 64), "key_rope must be like key, with a head size of 64")
         q = torch.cat([q, query_rope], -1)
@@ -86,9 +87,9 @@ def fused_attention(
         require(ragged and size in (64, 128), "learnable_sink needs TND and a head size of 64 or 128")
         require((learnable_sink.dtype, learnable_sink.shape) == (torch.bfloat16, (heads,)), "sinks are bf16 [heads]")
 
-    _check_mask(atten_mask, sparse_mode, ragged, (len(q_lens), 1, q.shape[1]), max(kv_lens))
-    if one_query and query_rope is None and sparse_mode >= TOP_LEFT:
-        sparse_mode, atten_mask = 0, None  # silently, window and all
+    if one_query and query_rope is None and TOP_LEFT <= sparse_mode <= BAND:
+        sparse_mode = 0  # silently, window and all; a mask is then a full one
+    _check_mask(atten_mask, sparse_mode, ragged, (len(q_lens), 1, q.shape[1]), block_table.shape[1] * block_size)
     out = torch.full((*q.shape[:-1], size), torch.nan, dtype=q.dtype)  # rows past a request's length are unspecified
     lse = torch.full(q.shape[:-1], torch.nan)
     start = 0
@@ -134,7 +135,7 @@ def _check_heads(group: int, size: int, dtype: torch.dtype, ragged: bool) -> Non
         require(dtype == torch.bfloat16 or group == 1, "TND with GQA takes only bf16")
 
 
-def _check_mask(mask: Tensor | None, mode: int, ragged: bool, leading: tuple[int, ...], keys: int) -> None:
+def _check_mask(mask: Tensor | None, mode: int, ragged: bool, leading: tuple[int, ...], slots: int) -> None:
     require(mode in ((0, BOTTOM_RIGHT, BAND) if ragged else range(5)), f"this layout has no sparse_mode {mode}")
     if mask is None:
         require(mode == 0, f"sparse_mode {mode} needs atten_mask")
@@ -144,7 +145,8 @@ def _check_mask(mask: Tensor | None, mode: int, ragged: bool, leading: tuple[int
         require(mask.shape == (2048, 2048), "sparse_mode 2, 3 and 4 take a mask of 2048 x 2048")
     else:
         require(not ragged, "TND takes no full mask")
-        require(mask.shape[:-1] == leading and mask.shape[-1] >= keys, "a full mask is [requests, 1, queries, keys]")
+        require(mask.shape[:-1] == leading, "a full mask is [requests, 1, queries, keys], as is any for one query")
+        require(mask.shape[-1] >= slots, "a full mask must be as wide as block_table's pages")
 
 
 def _visibility(

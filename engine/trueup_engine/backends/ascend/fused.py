@@ -186,9 +186,12 @@ class AscendBackend(AscendBase):
 
     def _attend(self, plan: FusedPlan, call: Call, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
         """The output [rows, heads, dv], and if it is needed the LSE [rows, heads]."""
-        spec, rope = plan.spec, {}
+        spec, options, rope = plan.spec, plan.options, {}
         if call.rows is not None:
             q = q.index_select(0, call.rows.flatten()).unflatten(0, call.rows.shape)
+        if q.ndim == 4 and q.shape[1] == 1:
+            # The op then ignores sparse_mode, and may take the template for a full mask. The last query needs neither.
+            options = options | {"sparse_mode": UNMASKED, "atten_mask": None}
         if call.pages is not None:
             k = k.index_select(0, call.pages)
             v = v if is_latent(spec) else v.index_select(0, call.pages)
@@ -198,7 +201,7 @@ class AscendBackend(AscendBase):
         key = k.contiguous().flatten(2)
         value = key if is_latent(spec) else v.contiguous().flatten(2)
         out, lse = self.torch_npu.npu_fused_infer_attention_score_v2(
-            q.contiguous(), key, value, block_table=call.table, **rope, **call.lengths, **plan.options
+            q.contiguous(), key, value, block_table=call.table, **rope, **call.lengths, **options
         )
         if needs_lse(spec):
             lse = lse[..., 0] if out.ndim == 3 else lse[..., 0].transpose(1, 2).flatten(0, 1)
