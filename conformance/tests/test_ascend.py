@@ -142,12 +142,46 @@ def test_requests_that_share_more_pages_than_the_pool_has_are_split(size):
     [
         (AtbBackend(StandIn(nnal=False), "cpu"), "NNAL"),
         (AtbBackend(StandIn(chip=260), "cpu"), "950"),
-        (AscendBackend(StandIn(chip=200), "cpu"), "910B"),
+        (AscendBackend(StandIn(chip=200), "cpu"), "310P"),
+        (AscendBackend(StandIn(chip=240), "cpu"), "310B"),
         (AscendBackend(StandIn()), "not on cpu"),
     ],
 )
 def test_what_a_machine_lacks_is_a_reason(backend, words):
     assert words in "".join(backend.unsupported(SPEC))
+
+
+@pytest.mark.parametrize("chip", [220, 225, 250, 256, 260])
+def test_later_chips_are_served_and_no_atb_op_is_tried_on_950(chip):
+    library = StandIn(chip=chip)
+    assert not AscendBackend(library, "cpu").unsupported(SPEC)
+    assert bool(AtbBackend(library, "cpu").unsupported(SPEC)) == (chip == 260) == (not library.calls)
+
+
+def test_pages_copied_from_a_huge_pool_stay_under_the_ops_limit():
+    table = np.arange(100_000, dtype=np.int32).reshape(100, -1)
+    batch = Ragged(np.ones(100, np.int32), np.full(100, 128_000, np.int32), table, 100, pool_pages=table.size)
+    copies = [len(call.pages) for call in AscendBackend(StandIn(), "cpu").plan(SPEC, batch, Buffers(CPU)).calls]
+    assert sum(copies) == table.size and max(copies) * 128 * 2 * 128 < 2**31
+
+
+@pytest.mark.parametrize("kind", [AscendBackend, AtbBackend])
+@pytest.mark.parametrize("new", [1, 3])
+def test_only_lengths_stay_on_the_host(kind, new):
+    """The stand-in cannot tell the host from the device, so here the device is `meta`."""
+    on_host = set()
+
+    class Noting(StandIn):
+        def call(self, name, keywords):
+            on_host.update(key for key, value in keywords.items() if torch.is_tensor(value) and value.is_cpu)
+            return keywords["query"], None
+
+    meta = torch.device("meta")
+    batch = Ragged(np.int32([new]), np.int32([9]), np.int32([[1]]), new, pool_pages=2)
+    tensors = [tensor.to(meta) for tensor in marked(SPEC, batch)]
+    attend(kind(Noting(), "meta"), replace(SPEC, device=meta), batch, Buffers(meta), tensors)
+    lengths = {"context_lens", "seq_len"} if new > 1 else {"context_lens"}
+    assert on_host == (lengths if kind is AtbBackend else set())
 
 
 def test_the_engine_prefers_pages_of_128_and_replays_attention_from_graphs(qwen2):

@@ -36,11 +36,12 @@ class AtbBackend(AscendBase):
     name = "ascend-atb"
 
     def limits(self, spec: AttentionSpec) -> dict[str, bool]:
+        if self.chip >= FIRST_950:  # before any op is tried
+            return {"the ATB ops are not all there on Ascend 950": True}
         plain_heads = spec.dk == spec.dv <= 576 and spec.dk % 16 == 0
         most = 128 if is_latent(spec) else min(128, MOST_PAGE_ELEMENTS // spec.dk)
         return {
             f"the ATB ops need the NNAL package: {self._missing_library}": bool(self._missing_library),
-            "the ATB ops are not all there on Ascend 950": self.chip >= FIRST_950,
             "the ATB ops have no window": spec.window is not None,
             "the ATB ops have no sinks": spec.has_sinks,
             "the ATB ops give no LSE": spec.return_lse,

@@ -12,7 +12,7 @@ from trueup_engine.backends.visibility import outside_contract
 from trueup_engine.graphs import Graphs, NpuGraphs
 from trueup_engine.ops import Ops, portable
 
-FIRST_A2, FIRST_950 = 220, 260  # chip ids
+A2, FIRST_A3, FIRST_950 = range(220, 240), 250, 260  # chip ids; those of 310B lie between A2 and A3
 
 
 class AscendBase(Backend):
@@ -38,7 +38,9 @@ class AscendBase(Backend):
             return [f"{self.name} runs on an NPU, not on {spec.device.type}"]
         fp8 = spec.kv_dtype.itemsize == 1
         limits = {
-            "chips before Ascend 910B need other cache layouts": self.chip < FIRST_A2,
+            "the chip must be Ascend 910B (A2), A3 or later, not 310P, 310B or the first 910": not (
+                self.chip in A2 or self.chip >= FIRST_A3
+            ),
             "Ascend's attention takes fp16 or bf16 queries, not fp32": spec.dtype == torch.float32,
             "an fp8 cache needs Ascend 950, whose quantised attention is not implemented": fp8,
             "the cache must have the queries' dtype": spec.kv_dtype != spec.dtype and not fp8,

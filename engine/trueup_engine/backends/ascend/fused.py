@@ -83,10 +83,10 @@ class AscendBackend(AscendBase):
         requests = Requests.of(batch, spec.page_size).in_window(spec.window)
         ragged = options["input_layout"] == "TND"
         least_queries = 1 if spec.window is None else self.least_window_queries
-        pool = batch.pool_pages or 0
-        copied = has_rope_inputs(spec) or pool * spec.page_size * spec.kv_heads * spec.dk > MOST_ELEMENTS
+        pool, addressable = batch.pool_pages or 0, MOST_ELEMENTS // (spec.page_size * spec.kv_heads * spec.dk)
+        copied = has_rope_inputs(spec) or pool > addressable
         # The op wants a cache with as many pages as the requests have together, even where they share some.
-        most_pages = pool or MOST_ELEMENTS
+        most_pages = min(pool or addressable, addressable)
 
         padded = requests.with_dummies(batch.tokens if ragged else 0)
         depth = batch.tokens // len(padded)
