@@ -14,6 +14,7 @@ import torch
 from typer.testing import CliRunner
 
 from trueup import stand_in
+from trueup.bring_up.probes import PROBES
 from trueup.cli import build_app
 from trueup.detection.planted import all_faults
 from trueup.detection.scores import ENGINE, Fault
@@ -22,6 +23,7 @@ from trueup.errors import CannotRun
 from trueup.hardware import device_count
 from trueup.harness.isolation import Isolated
 from trueup.stand_in._kernel import Refused
+from trueup.stand_in.graph import Graph
 from trueup.stand_in.library import StandIn
 from trueup.tiny import write_tiny
 from trueup_engine import BadOption, Engine
@@ -238,6 +240,11 @@ def test_verify_says_emulated_and_never_passes_on_the_fallback_alone():
 def test_every_emulated_probe_says_that_it_settles_nothing():
     status, output = trueup("probe")
     assert status == 0 and output.count("?") == output.count("emulated: settles nothing") > 10
+
+
+def test_the_graph_probes_notice_lengths_that_stay_frozen(monkeypatch):
+    monkeypatch.setattr(Graph, "update", lambda self, cpu_update_input, update=Graph.update: update(self, [{}]))
+    assert [probe.ask(StandIn(), "cpu") for probe in PROBES[-2:]] == ["Sees 11 of 20 keys"] * 2
 
 
 def test_a_capture_freezes_the_lengths_of_an_op_without_a_handler():

@@ -8,12 +8,15 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, cast
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from trueup.hardware import prepare_process
 from trueup.stand_in import backend_on
+from trueup_engine.backends import AttentionSpec, Buffers, Ragged
 from trueup_engine.backends.ascend.base import AscendBase
+from trueup_engine.backends.ascend.fused import AscendBackend, FusedPlan
 
 KEYS = 20
 ALL_KEYS = f"Sees {KEYS} of {KEYS} keys"
@@ -93,6 +96,35 @@ def _paged(torch_npu: Any, device: str) -> str:
     return _seen(out[0, 0])
 
 
+def _paged_prompt(torch_npu: Any, device: str) -> str:
+    """Of the first of 16 new tokens, which only the mask keeps from the others."""
+    cache = _marked(128, 1, 128, torch.bfloat16, device)
+    query, out = torch.zeros(2, 16, 2 * 128, dtype=torch.bfloat16, device=device)
+    table = torch.zeros(1, 1, dtype=torch.int32, device=device)
+    mask = torch.ones(128, 128, dtype=torch.bfloat16).triu(1).to(device)
+    new, keys = (torch.tensor([length], dtype=torch.int32) for length in (16, KEYS))
+    torch_npu._npu_flash_attention_qlens(query, cache, cache, table, mask, new, keys, 1, 2, 1.0, out)
+    return _seen(out[0, :128])
+
+
+def _replayed(torch_npu: Any, device: str, *, size: int, q_lens: tuple[int, int]) -> str:
+    """Captures the backend's call for two requests of two queries and 12 keys, and replays it on other lengths."""
+    cache, place = _marked(128, 2, size, torch.bfloat16, device), torch.empty(0, device=device).device
+    backend, buffers = AscendBackend(torch_npu, place.type), Buffers(place, static=True)
+    spec = AttentionSpec(4, 2, size, size, 128, cache.dtype, cache.dtype, place, 1.0)
+    query = cache.new_zeros(4, 4, size)
+
+    def planned(new: tuple[int, int], keys: int) -> FusedPlan:
+        batch = Ragged(np.array(new, np.int32), np.full(2, keys, np.int32), np.zeros((2, 1), np.int32), 4, None, 2)
+        return backend.plan(spec, batch, buffers)
+
+    first = planned((2, 2), 12)
+    backend.run(first, query, cache, cache)
+    replay = backend.graphs(place).capture(lambda: backend.run(first, query, cache, cache)[0])
+    replay(backend.host_arguments(first) or [])
+    return _seen(replay(backend.host_arguments(planned(q_lens, KEYS)) or [])[0, 0])
+
+
 def _asking(question: str, relied_on: str | None = None, **call: Any) -> Probe:
     return Probe(question, partial(_fused, **call), relied_on)
 
@@ -119,6 +151,13 @@ PROBES = (
     _asking("May requests share more pages than the cache has?", kv_lens=(KEYS,) * 3),
     _asking("May a padding request have no keys?", kv_lens=(KEYS, 0)),
     Probe("Does _npu_paged_attention take pages of 128 with heads of 256?", _paged),
+    Probe("Does a mask of +1 hide keys from _npu_flash_attention_qlens in bf16?", _paged_prompt),
+    Probe(
+        "Does a graph take new query and KV lengths in TND, if the update comes before the replay?",
+        partial(_replayed, size=128, q_lens=(1, 3)),
+        ALL_KEYS,
+    ),
+    Probe("And in BSND?", partial(_replayed, size=64, q_lens=(1, 2)), ALL_KEYS),
 )
 
 

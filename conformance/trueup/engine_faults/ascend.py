@@ -64,13 +64,17 @@ def _subclass(base: type[AscendBase] = AscendBackend, **overrides: Any) -> Calla
     return lambda: type("Planted", (base,), overrides)(StandIn(), "cpu")
 
 
-def _overlooking(**harmless: Any) -> Callable[[], Backend]:
+def _overlooking(base: Any = AscendBackend, **harmless: Any) -> Callable[[], Backend]:
     """The backend accepts a layer as if it had these settings."""
 
-    def unsupported(self: AscendBackend, spec: AttentionSpec) -> list[str]:
-        return AscendBackend.unsupported(self, replace(spec, **harmless))
+    def unsupported(self: AscendBase, spec: AttentionSpec) -> list[str]:
+        return base.unsupported(self, replace(spec, **harmless))
 
-    return _subclass(unsupported=unsupported)
+    return _subclass(base, unsupported=unsupported)
+
+
+def _always_ragged(self: AscendBackend, spec: AttentionSpec, device: torch.device) -> Call:
+    return AscendBackend.options(self, spec, device) | {"input_layout": "TND"}
 
 
 def _updating(edit: Callable[[HostArguments], HostArguments], base: Any = AscendBackend) -> Callable[[], Backend]:
@@ -229,6 +233,7 @@ def _attention_traps() -> Iterator[Trap]:
         dtype="e4m3",
     )
     yield Trap("AnyPageSize", CONVENTION, "Pages of 1 are accepted.", _overlooking(page_size=128), "pages")
+    yield Trap("AnyHeadsInTnd", CONVENTION, "TND is given heads of 80.", _subclass(options=_always_ragged), "heads")
     yield Trap("Int64Table", CONVENTION, "The block table is int64.", fused("block_table", torch.Tensor.long))
     yield Trap(
         "FourAxisCache",
@@ -273,6 +278,9 @@ def _atb_traps() -> Iterator[Trap]:
 
     yield Trap("AtbMaskInfiniteInBf16", CONVENTION, "The bf16 mask holds -inf, not 1.", masking(-torch.inf))
     yield Trap("AtbMaskOneInFp16", CONVENTION, "The fp16 mask holds 1, not -inf.", masking(1), dtype="fp16")
+    yield Trap("AtbMaskCutToSize", CONVENTION, "The mask is not 128 wide.", _changing(QLENS, "mask", _halved))
+    yield Trap("AtbWindowIgnored", DROPPED, "The ops have no window.", _overlooking(AtbBackend, window=None), "window")
+    yield Trap("AtbSinksIgnored", DROPPED, "The ops have no sinks.", _overlooking(AtbBackend, has_sinks=False), "sinks")
     yield Trap("AtbHeadsSwapped", CONVENTION, "The two head counts are swapped.", _miscalling(PAGED, heads_swapped))
     yield Trap(
         "AtbNewTokenUncounted",
@@ -299,6 +307,8 @@ def _other_traps() -> Iterator[Trap]:
     )
     default_eps, default_mode = _omitting("npu_rms_norm", "epsilon"), _omitting("npu_scatter_pa_kv_cache", "cache_mode")
     yield Trap("DefaultEpsilon", DROPPED, "epsilon is left at 1e-6.", default_eps, "numerics", "rmsnorm")
+    up_first = _changing("npu_swiglu", "self", lambda x: x.roll(x.shape[-1] // 2, -1))
+    yield Trap("SwigluGateSecond", CONVENTION, "The gate is the second half.", up_first, "numerics", "gated_activation")
     yield Trap("DefaultCacheMode", DROPPED, "cache_mode is left at PA_NZ.", default_mode, op="cache_write")
 
 
