@@ -54,7 +54,7 @@ def test_stored_ids_keep_their_tensors():
         for value in trueup.arguments(text).values():
             is_tensor = isinstance(value, torch.Tensor)
             digest.update(value.double().nan_to_num().numpy().tobytes() if is_tensor else repr(value).encode())
-    assert digest.hexdigest()[:16] == "6019fbdbabfb6cd7"
+    assert digest.hexdigest()[:16] == "1e2a7b94e1d93d89"
 
 
 def test_only_named_options_are_tested():

@@ -115,6 +115,25 @@ def test_a_fault_that_needs_history_gets_it_in_its_reproducer():
     assert command(finding.reproducer).returncode == 1
 
 
+def test_a_pass_names_the_options_that_it_did_not_test():
+    Path("typo.py").write_text(HEAD.replace("scale):", "scale, sliding_window=None):", 1) + "    return right()")
+    notes = " ".join(check("typo.py:attention", budget=0.2).notes)
+    assert "not tested: causal, window" in notes
+    assert "left at the default: sliding_window" in notes
+
+
+def test_a_finding_survives_an_unwritable_folder():
+    Path("file").touch()
+    (finding,) = check(kernel("return -right()"), budget=0.2, failures=Path("file/below")).findings
+    assert (finding.reproducer, "could not be written" in finding.detail) == ("", True)
+
+
+def test_files_in_the_working_folder_do_not_stand_in_for_libraries():
+    Path("triton.py").write_text("raise SystemExit('the wrong triton')")
+    launch = "import sys; sys.path.remove(''); from trueup.cli import main; main()"  # as the installed command does
+    assert command("-c", launch, "check", kernel("return right()"), "--budget=0.2").returncode == 0
+
+
 def test_declining_everything_is_no_pass():
     result = check(kernel("raise NotImplementedError('never')"), budget=0.2)
     assert (result.verdict, result.cases) == ("unsupported", 0)
@@ -123,12 +142,14 @@ def test_declining_everything_is_no_pass():
 
 def test_declined_edge_cases_are_retried_in_a_shape_that_the_kernel_takes():
     body = """
-    if k_cache.shape[1] != 128 or q.shape[2] != 128 or (q_lens != 1).any():
+    if k_cache.shape[1] != 64 or q.shape[2] != 128 or q.shape[1] != 4 * k_cache.shape[2] or (q_lens != 1).any():
+        raise NotImplementedError('narrow')
+    if q.dtype != torch.float16:
         raise NotImplementedError('narrow')
     return right() * (1 + (len(q_lens) > 256))
     """
-    result = trueup.check(kernel(body), dtypes=["bf16"], failures=None)
-    assert result.verdict == "fail"
+    result = trueup.check(kernel(body), failures=None)
+    assert (result.verdict, result.dtype) == ("fail", "fp16")
     assert result.declined()["narrow"] > 0
 
 

@@ -111,7 +111,9 @@ def test_shards_cover_every_job_once():
 
 def test_a_user_runs_the_suites_from_their_own_pytest():
     Path("test_mine.py").write_text(
-        "import trueup\nfrom trueup.faults.attention import WindowTooLong\n"
+        "import functools, trueup\nfrom trueup.faults.attention import WindowTooLong\n"
+        "def wrapped(q, k_cache, v_cache, page_table, q_lens, kv_lens, scale, window): ...\n"
+        "@functools.wraps(wrapped)\n"  # the wrapper is what must be judged
         "def mine(q, k_cache, v_cache, page_table, q_lens, kv_lens, scale, window):\n"
         "    return WindowTooLong(q, k_cache, v_cache, page_table, q_lens, kv_lens, scale, window=window)\n"
         "test_mine = trueup.kernel_tests(mine, dtypes='float16', hardware=['cpu', 'npu'])\n"
@@ -121,6 +123,13 @@ def test_a_user_runs_the_suites_from_their_own_pytest():
     assert "1 failed, 1 passed, 2 skipped" in done.stdout
     assert "test_mine[cpu-mine-fp16-attention-window]" in done.stdout
     assert python("-m", "pytest", "-m", "npu").returncode == 2
+
+
+def test_pytest_itself_says_emulated():
+    selection = ("--pyargs", "trueup.suites.test_kernels", "-m", "npu and bf16", "-k", "ascend-bf16-attention-strides")
+    done = python("-m", "pytest", *selection, "-v", "-n1", "--junitxml=j.xml")
+    assert "PASSED (emulated)" in done.stdout
+    assert 'name="ran" value="emulated"' in Path("j.xml").read_text()
 
 
 def test_the_plugin_imports_nothing_heavy_into_other_runs():

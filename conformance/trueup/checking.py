@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 from itertools import chain, zip_longest
 from pathlib import Path
 from typing import TypeVar
@@ -20,6 +21,7 @@ T = TypeVar("T")
 DEFAULT_BUDGET = 12.0
 # With no budget given, the essential cases may run on this long. An accelerator compiles many variants.
 PATIENCE = {"cpu": 60.0, "cuda": 300.0, "npu": 300.0}
+LEAST_SEARCH = 1.5  # seconds of further cases, however long the essential ones took
 LEADING = 4  # cases of each group that are essential in every dtype; in the first dtype all are
 QUICK = 0.4  # seconds in the kernel; slower cases wait until the end
 THOROUGH_FROM = 120.0
@@ -46,9 +48,9 @@ def check(
         with Worker(subject, timeout) as worker:
             thorough = (budget or 0) >= THOROUGH_FROM
             session = Session(worker, result, formats, failures, thorough=thorough, on_case=on_case)
-            result.dtype = ",".join(session.scope.dtypes)
+            _describe_scope(session)
             if session.scope.dtypes:
-                _search(session, seed, budget or DEFAULT_BUDGET, budget or PATIENCE[result.hardware])
+                _search(session, seed, budget, PATIENCE[result.hardware])
     except CannotRun as error:
         result.verdict, result.reason = "error", str(error)
     result.seconds = round(time.monotonic() - start, 2)
@@ -56,8 +58,21 @@ def check(
     return result
 
 
-def _search(session: Session, seed: int, budget: float, patience: float) -> None:
-    start = time.monotonic()
+def _describe_scope(session: Session) -> None:
+    """Narrows it to the dtypes that the kernel takes, so that the first of those gets every edge case."""
+    result, loaded, wanted = session.result, session.worker.loaded, session.scope.dtypes
+    taken = tuple(dtype for dtype in wanted if session.stopped or session.accepts(dtype))
+    session.scope, result.dtype = replace(session.scope, dtypes=taken), ",".join(taken or wanted)
+    if taken and taken != wanted:
+        result.notes.append(f"declined altogether: {', '.join(dtype for dtype in wanted if dtype not in taken)}")
+    if taken and (unnamed := [name for name in session.operation.optional if name not in loaded.parameters]):
+        result.notes.append(f"not named by the function, so not tested: {', '.join(unnamed)}")
+    if loaded.foreign:
+        result.notes.append(f"not in the contract, so left at the default: {', '.join(loaded.foreign)}")
+
+
+def _search(session: Session, seed: int, limit: float | None, patience: float) -> None:
+    start, budget, patience = time.monotonic(), limit or DEFAULT_BUDGET, limit or patience
 
     def spent() -> float:
         return time.monotonic() - start - session.explaining_seconds
@@ -66,19 +81,20 @@ def _search(session: Session, seed: int, budget: float, patience: float) -> None
         return bool(session.result.findings)
 
     essential, further = _edge_cases(session)
+    # However slow the kernel, each topic's first case is worth some time: one is the only long context it may see.
+    foremost = {cases[0] for cases in session.edge_cases(session.scope.dtypes[0]).values()}
     slow: list[Case] = []
     reached = 0
     for case in essential:
         # Once the verdict is known, more cases only look for other faults.
         if session.stopped or (spent() > (budget if failed() else patience) * (0.6 if slow else 1) and reached):
             break
-        if session.pace.at_most(case) > QUICK:
-            slow.append(case)
-        else:
+        if session.pace.at_most(case) <= QUICK:
             session.attempt(case)
-            reached += 1
-            if reached == 1:
-                start = time.monotonic() - session.explaining_seconds  # a first call may import and compile
+        elif case not in foremost or not session.attempt_within(case, min(2 * SLOWEST, patience / 10)):
+            slow.append(case)
+            continue
+        reached += 1
     shortened = 0
     while slow and not session.stopped and (left := (budget if failed() else patience) - spent()) > 0:
         case = min(slow, key=session.pace.at_most)
@@ -91,6 +107,8 @@ def _search(session: Session, seed: int, budget: float, patience: float) -> None
         session.result.notes.append(f"{missed} of {len(essential)} edge cases did not fit the time; raise --budget")
     if shortened:
         session.result.notes.append(f"{shortened} edge cases were made smaller to suit the kernel's speed")
+    if limit is None:
+        budget = max(budget, spent() + LEAST_SEARCH)
     for case in _interleaved([further, session.random_cases(seed)]):
         if spent() > budget or failed() or session.stopped:
             return

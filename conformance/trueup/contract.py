@@ -145,3 +145,5 @@ class Operation:
     strategy: Callable[[Scope], "SearchStrategy[Any]"]
     problem: Callable[[Any], Problem]  # imports torch when called
     fp8_parameters: tuple[str, ...] = ()  # naming these opts in to fp8; empty if the operation has no fp8 cases
+    # Small cases in the scope's one dtype, in which to look for a shape that a choosy kernel accepts.
+    footholds: Callable[[Scope], Iterator[Any]] = lambda _: iter(())

@@ -47,6 +47,7 @@ class _Sentry:
         self.config = config
         self.others_passed = False
 
+    @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         if hasattr(report, "trueup") or (report.failed and self.config.option.trueup_out):
             _recorder(self.config).record(report)

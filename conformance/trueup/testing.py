@@ -1,6 +1,6 @@
 """The kernel suites on your own kernel, in your own repository's pytest."""
 
-import inspect
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -32,7 +32,8 @@ def kernel_tests(
     The kernel is imported again in a process of its own, so it must be defined at the top level of a module, or be
     given as FILE.py:FUNC or module:FUNC. Hardware that is absent is reported as not run.
     """
-    target, operation, declared = _target(kernel), load_operation(op).name, parse_precision(precision)
+    target = _target(kernel, sys._getframe(1).f_globals)
+    operation, declared = load_operation(op).name, parse_precision(precision)
     kinds = [name.strip().lower() for name in _listed(hardware)]
     if unknown := set(kinds) - set(HARDWARE):
         raise CannotRun(f"unknown hardware {min(unknown)!r}; choose from {', '.join(HARDWARE)}")
@@ -56,10 +57,12 @@ def _listed(names: str | Iterable[str]) -> Iterable[str]:
     return [names] if isinstance(names, str) else names
 
 
-def _target(kernel: Callable[..., Any] | str) -> str:
+def _target(kernel: Callable[..., Any] | str, caller: dict[str, Any]) -> str:
     if isinstance(kernel, str):
         return kernel
-    name = getattr(kernel, "__qualname__", "<")
-    if "<" in name:
-        raise CannotRun(f"{kernel!r} is not a function at the top level of a module; name it as 'FILE.py:FUNC'")
-    return f"{inspect.getfile(inspect.unwrap(kernel))}:{name}"
+    # A wrapper takes the name of what it wraps, so only a name that is bound to this very object will do.
+    for namespace in (vars(sys.modules.get(getattr(kernel, "__module__", ""), sys)), caller):
+        for name, value in namespace.items():
+            if value is kernel and namespace.get("__file__"):
+                return f"{namespace['__file__']}:{name}"
+    raise CannotRun(f"{kernel!r} has no name at the top level of a module; give it one, or pass 'FILE.py:FUNC'")

@@ -34,6 +34,7 @@ if torch.accelerator.current_accelerator() is None:  # this build of torch can o
 
 def serve(connection: Connection, log: str, environment: dict[str, str]) -> None:
     """Answers each call with its result, or with `CannotRun`."""
+    os.environ.pop("PYTHONSAFEPATH", None)
     os.environ.update(environment)
     _die_with_parent()
     keep_freed_memory()

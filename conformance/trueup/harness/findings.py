@@ -38,7 +38,10 @@ def make_finding(subject: Subject, failure: Failure, folder: Path) -> Finding:
         "history": [case_id(earlier) for earlier in failure.history],
         "case": case,
     }
-    path = write_reproducer(folder, "kernel", stored, summary + ".")
+    try:
+        path, detail = str(write_reproducer(folder, "kernel", stored, summary + ".")), outcome.detail
+    except OSError as error:  # the finding matters more than its script
+        path, detail = "", f"{outcome.detail}\nThe reproducer could not be written: {error}".strip()
     device = "" if subject.device == "cpu" else f" --device {subject.device}"
     declared = f" --precision {','.join(sorted(subject.precision))}" if subject.precision else ""
     by_id = f"{shlex.quote(f'{subject.target}::{case}')}{device}{declared}"
@@ -46,8 +49,8 @@ def make_finding(subject: Subject, failure: Failure, folder: Path) -> Finding:
         summary=summary + ".",
         kind=outcome.kind,
         case=case,
-        reproducer=str(path),
-        replay=f"trueup replay {shlex.quote(str(path)) if failure.history else by_id}",
-        detail=outcome.detail,
+        reproducer=path,
+        replay=f"trueup replay {shlex.quote(path) if failure.history and path else by_id}",
+        detail=detail,
         picture=outcome.picture,
     )

@@ -9,6 +9,7 @@ from contextlib import suppress
 from multiprocessing.connection import wait
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 from trueup.errors import CannotRun
 
@@ -38,7 +39,9 @@ class Isolated:
         self._log = tempfile.NamedTemporaryFile(prefix="trueup-")  # noqa: SIM115
         self._connection, theirs = context.Pipe()
         self._process = context.Process(target=_serve, args=(theirs, self._log.name, dict(os.environ)))
-        self._process.start()
+        # Otherwise a triton.py or random.py in the working folder would stand in for the library in the fork server.
+        with patch.dict(os.environ, PYTHONSAFEPATH="1"):
+            self._process.start()
         theirs.close()
 
     def call(self, function: str, *arguments: Any, timeout: float, keep: bool = False) -> Any:

@@ -1,5 +1,6 @@
 """Judges one case, in the worker process."""
 
+import inspect
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -23,7 +24,12 @@ class Judge:
         self.kernel = Kernel(subject)
 
     def loaded(self) -> Loaded:
-        return Loaded(self.kernel.named, self.kernel.precision, self.kernel.ours)
+        kernel, contract = self.kernel, (*self.kernel.operation.required, *self.kernel.operation.optional)
+        parameters = inspect.signature(kernel.function).parameters.values()
+        foreign = tuple(
+            each.name for each in parameters if each.name not in contract and each.default is not each.empty
+        )
+        return Loaded(kernel.named, kernel.precision, kernel.ours, foreign)
 
     def judge(self, trial: Trial) -> Outcome:
         try:

@@ -46,7 +46,7 @@ def contract_errors() -> Iterator[None]:
         for cause in _causes(error):
             if isinstance(cause, NotImplementedError):
                 raise Declined(_first_line(cause) or "not implemented") from None
-            if isinstance(cause, MemoryError | torch.OutOfMemoryError):
+            if isinstance(cause, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in str(cause):
                 raise Declined("out of memory") from None
         frames = error.__traceback__
         for _ in range(2):  # this function's, and that of its caller

@@ -4,7 +4,7 @@ import re
 import time
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
-from functools import cached_property
+from itertools import chain, islice
 from pathlib import Path
 
 from trueup.case_ids import case_id
@@ -53,6 +53,7 @@ class Session:
         self._tried: set[Case] = set()
         self._unjudged: set[Case] = set()  # declined, and their stand-ins too
         self._accepted: Case | None = None
+        self._accepts: dict[str, bool] = {}
         self._assumed = STANDARD
         self._explained = {} if explained is None else explained
         self._crashes = 0
@@ -76,7 +77,7 @@ class Session:
 
     def _declines(self, parameter: str) -> bool:
         """Judging by the first edge case with only this option, and by its stand-ins."""
-        fp8, accepted = frozenset(self.operation.fp8_parameters), self._accepted or self._foothold
+        fp8, accepted = frozenset(self.operation.fp8_parameters), self._foothold
         cases = (case for _, case in self.operation.edge_cases(self.scope) if case.parameters() - fp8 == {parameter})
         if not accepted or not (case := next(cases, None)):
             return False
@@ -90,8 +91,9 @@ class Session:
         self._record(case, outcome)
         if outcome.verdict != "declined":
             return
-        accepted = self._accepted or self._foothold
-        for stand_in in case.like(accepted) if accepted else ():
+        accepted = self._foothold
+        for nearest in case.like(accepted) if accepted else ():
+            stand_in = self.pace.fitted(nearest, 2 * SLOWEST)
             if stand_in not in self._tried and (outcome := self._run(stand_in)).verdict != "declined":
                 self._record(stand_in, outcome)
                 return
@@ -103,15 +105,35 @@ class Session:
             self.attempt(fitted)
         return case in self._tried
 
-    @cached_property
+    def accepts(self, dtype: str) -> bool:
+        """Whether the kernel takes any small case in this dtype. If not, that is recorded as one declined case."""
+        if dtype not in self._accepts:
+            scope = replace(self.scope, dtypes=(dtype,))
+            edges = sorted((case for _, case in self.operation.edge_cases(scope)), key=lambda case: max(case.work()))
+            cases = chain(self.operation.footholds(scope), edges[: len(edges) * 3 // 4 + 1])
+            if self._accepted:  # its shape is known, so a few tries tell
+                cases = chain(*([case, *case.like(self._accepted)] for case in islice(cases, 8)), edges[:40])
+            declined = None
+            for case in cases:
+                outcome = self.worker.run(Trial(case))
+                if outcome.verdict == "fail":
+                    self._record(case, outcome)
+                if outcome.verdict != "declined":
+                    self._accepted, declined = self._accepted or case, None
+                    break
+                declined = declined or (case, outcome)
+            self._accepts[dtype] = declined is None
+            if declined:
+                self._record(*declined)
+        return self._accepts[dtype]
+
+    @property
     def _foothold(self) -> Case | None:
-        """A small case that the kernel accepts."""
-        cases = (case for _, case in self.operation.edge_cases(self.scope))
-        small = sorted(cases, key=lambda case: max(case.work()))
-        for case in small[: len(small) * 9 // 10]:
-            if self.worker.run(Trial(case)).verdict != "declined":
-                return case
-        return None
+        """A case that the kernel accepts."""
+        for dtype in self.scope.dtypes:
+            if self._accepted is None:
+                self.accepts(dtype)
+        return self._accepted
 
     def _run(self, case: Case) -> Outcome:
         self._tried.add(case)

@@ -25,6 +25,7 @@ class Loaded:
     parameters: frozenset[str]  # the optional ones that the kernel names
     precision: Precision
     ours: bool  # a built-in backend, which must also have the advisory properties
+    foreign: tuple[str, ...]  # parameters that the contract lacks, which may be misspelled options
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ import sys
 import traceback
 from collections.abc import Callable
 from functools import reduce
+from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -24,7 +25,9 @@ def load_target(subject: Subject) -> Callable[..., Any]:
     source, _, name = subject.target.rpartition(":")
     sys.path.insert(0, subject.directory)
     try:
-        module = _import_file(Path(subject.directory, source)) if source.endswith(".py") else _import_module(source)
+        module = (
+            _import_file(Path(subject.directory, source)) if source.lower().endswith(".py") else _import_module(source)
+        )
     except CannotRun:
         raise
     except BaseException as error:
@@ -72,7 +75,7 @@ def _import_file(path: Path) -> ModuleType:
         return importlib.import_module(".".join(path.relative_to(root).with_suffix("").parts))
     # A file named after a library that it wraps must not stand in for it.
     name = f"_target_{path.stem}" if path.stem in sys.modules else path.stem
-    spec = importlib.util.spec_from_file_location(name, path)
+    spec = importlib.util.spec_from_file_location(name, path, loader=SourceFileLoader(name, str(path)))
     assert spec and spec.loader
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)

@@ -76,7 +76,13 @@ class Recorder:
         report = yield
         if report.when == "call" and RESULT in item.stash:
             report.trueup = item.stash[RESULT]  # xdist carries a report's attributes to the controller
+            item.user_properties.append(("ran", report.trueup["ran"]))  # for pytest's own --junitxml
         return report
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_report_teststatus(self, report: pytest.TestReport) -> tuple[str, str, str] | None:
+        emulated = report.passed and getattr(report, "trueup", {}).get("ran") == "emulated"
+        return ("passed", "e", "PASSED (emulated)") if emulated else None
 
     def record(self, report: pytest.TestReport) -> None:
         if data := getattr(report, "trueup", None):
@@ -127,6 +133,8 @@ class Recorder:
                 print_summary(console, self.results)
             terminalreporter.section("trueup")
             terminalreporter.write(summary.get())
+        elif self.journal:
+            terminalreporter.line("Nothing was checked: no item matches the selection.", red=True)
         if self.journal and self.out:
             terminalreporter.line(f"results.json, report.html, junit.xml and report.md are in {self.out}")
 

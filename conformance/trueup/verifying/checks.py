@@ -54,6 +54,7 @@ def progress(
             plan = replace(plan, dtype=plan.dtype or "bf16")  # a CPU's default, fp32, is not an NPU's
         driver = Driver.of(plan, _checkpoint(plan, scratch), make_engine)
         for stage in _Checks(driver, scratch, result).run():
+            _label_emulation(result, plan)  # a crash leaves the result as it is here
             yield stage, result
     except Declined as error:
         advice = "; --dtype chooses another" if result.dtype == "fp32" else ""
@@ -62,12 +63,15 @@ def progress(
         result.findings.append(Finding(f"In {stage.activity}, the engine {breach}.", breach.kind, detail=breach.detail))
     except (EngineError, ModelError) as error:
         raise CannotRun(str(error)) from None
-    if interpreter.has_run() and plan.backend != "torch":  # the process may have served another backend before
-        result.ran = "emulated"
-    if stands_in(plan.backend, plan.device):
-        result.ran = "emulated"
+    _label_emulation(result, plan)
     result.conclude()
     yield None, result
+
+
+def _label_emulation(result: Result, plan: Plan) -> None:
+    # The process may have served another backend before.
+    if (interpreter.has_run() and plan.backend != "torch") or stands_in(plan.backend, plan.device):
+        result.ran = "emulated"
 
 
 def _checkpoint(plan: Plan, scratch: Path) -> str | Path:

@@ -50,6 +50,16 @@ class LengthsCachedByAddress(Remembering):
 
 
 @STALE
+class QueryLengthsCachedByKeyLengths(Remembering):
+    """A plan with the query lengths in it is reused while shapes and key lengths stay the same."""
+
+    stale = ("q_lens",)
+
+    def key(self, call: Call) -> Hashable:
+        return super().key(call), call.tree_mask is None, *call.kv_lens.tolist()
+
+
+@STALE
 class ScaleCachedByHeadSize(Remembering):
     """The scale is compiled into a kernel that is cached by head size."""
 

@@ -173,3 +173,35 @@ class WideFp8HeadsTruncated(Flash):
         if stored.element_size() == 1:
             values[..., 256:] = 0
         return values
+
+
+@DROPPED
+class WindowDroppedInLargeBatches(Flash):
+    """The path for more than 128 requests has no window."""
+
+    def prepare(self, call: Call) -> Call:
+        return replace(call, window=None) if len(call.q_lens) > 128 else call
+
+
+@DROPPED
+class TreeDroppedWhenLong(Flash):
+    """The path for more than 16,384 keys has no tree mask."""
+
+    def prepare(self, call: Call) -> Call:
+        return replace(call, tree_mask=None) if call.kv_lens.max() > 16384 else call
+
+
+@DROPPED
+class SoftcapDroppedInLargeFp16Batches(Flash):
+    """In fp16 alone, the path for more than 64 requests has no softcap."""
+
+    def prepare(self, call: Call) -> Call:
+        return replace(call, softcap=None) if call.q.dtype == torch.float16 and len(call.q_lens) > 64 else call
+
+
+@DROPPED
+class SinksOfAtMost32Heads(Flash):
+    """Head 32 reads the sink of head 0."""
+
+    def prepare(self, call: Call) -> Call:
+        return call if call.sinks is None else replace(call, sinks=call.sinks[torch.arange(len(call.sinks)) % 32])

@@ -2,7 +2,7 @@
 
 from trueup.contract import Operation, Problem
 from trueup.ops.attention.case import AttentionCase
-from trueup.ops.attention.edge_cases import GROUPS, edge_cases
+from trueup.ops.attention.edge_cases import GROUPS, edge_cases, footholds
 from trueup.ops.attention.strategy import strategy
 
 
@@ -22,4 +22,5 @@ OPERATION = Operation(
     strategy=strategy,
     problem=_problem,
     fp8_parameters=("k_scale", "v_scale"),
+    footholds=footholds,
 )

@@ -12,6 +12,7 @@ from trueup.dtypes import ARITHMETIC, FP8
 Request = tuple[int, int]  # new tokens, keys
 MAX_ELEMENTS = 1 << 30
 MAX_PAIRS = 1 << 32
+LARGEST_STAND_IN = 160_000_000  # elements; MLA with 16 heads still gets past 16,384 keys
 
 # The parameter that a kernel must name for a field to be tested.
 PARAMETERS = MappingProxyType(
@@ -61,6 +62,7 @@ CHOICES = MappingProxyType(
             "contents": "an earlier call on the same tensors with other contents",
             "lengths": "an earlier call on the same tensors with other lengths and scale",
             "larger": "an earlier, larger call",
+            "queries": "an earlier call with the same kv_lens and other q_lens",
         },
         "junk": {"finite": "", "nan": "NaN in the slots that no query sees"},
     }
@@ -260,8 +262,18 @@ class AttentionCase(Case):
         changes = [plain, borrowed("page_size"), *usual, sizes, heads | filled, sizes | route, heads | route]
         if all(new == keys for new, keys in accepted.requests):
             changes.append(heads | prefill)
+        options = sorted(super().traits() & PARAMETERS.keys() - {"scales"})
+        if len(options) > 2:  # the kernel may decline only their combination
+            fewer = [{name: getattr(AttentionCase, name)} for name in options]
+            changes += [base | without for base in (plain, heads | route) for without in fewer]
         cases = dict.fromkeys(self.but(**change) for change in changes)
-        return (case for case in cases if case and case != self)
+        return (case._affordable() for case in cases if case and case != self)
+
+    def _affordable(self) -> Self:
+        """Borrowed heads can make a long case many times larger, for a kernel that repeats KV heads most of all."""
+        too_large = len(self.batch) * self.longest * self.q_heads * self.dk > LARGEST_STAND_IN
+        shorter = too_large and self.longest > 8 and self.but(**self._half_lengths())
+        return shorter._affordable() if shorter else self
 
     def earlier(self) -> Self | None:
         other = replace(self, seed=self.seed + 1, after="nothing")
@@ -269,6 +281,9 @@ class AttentionCase(Case):
             # Each request keeps its number of pages, so that every tensor keeps its shape.
             requests = tuple((new, _other_in_page(new, keys, self.page_size)) for new, keys in self.requests[::-1])
             return replace(other, requests=requests, gain=self.gain * 1.5)
+        if self.after == "queries":
+            turned = zip(self.requests[-1:] + self.requests[:-1], self.requests, strict=True)
+            return other.but(requests=tuple((new, keys) for (new, _), (_, keys) in turned)) or other
         if self.after == "larger":
             requests = tuple((new, 2 * keys + 70) for new, keys in self.requests)
             return replace(other, requests=requests, copies=self.copies + 1)

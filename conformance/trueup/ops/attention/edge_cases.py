@@ -2,16 +2,17 @@
 
 import zlib
 from collections.abc import Iterator
-from itertools import combinations
+from itertools import combinations, product
 from types import MappingProxyType
 from typing import Any
 
 from trueup.contract import Scope
 from trueup.dtypes import FP8
-from trueup.ops.attention.case import AttentionCase
+from trueup.ops.attention.case import PARAMETERS, AttentionCase
 
 Sketch = dict[str, Any]  # fields of a case
 
+IF_NAMED = "if named"  # holds fields that are left out, rather than the case, for a kernel without their parameter
 CENSUS: Sketch = {"scores": "equal", "values": "census"}
 SCORED_CENSUS: Sketch = {"scores": "mild", "values": "census"}  # also shows one key's score to be wrong
 ONE_HEAD: Sketch = {"kv_heads": 1, "group": 1}
@@ -44,8 +45,6 @@ ROUTES = (
     _batch((150, 280), kv_heads=1),
     _decode(33, 90, **MLA),
     _batch((4, 700), (4, 29), dk=128, group=8, kv_heads=1),
-    _decode(40, 9, 23, copies=23, kv_heads=1),
-    _decode(16500, **LONG),
 )
 OPTIONS: tuple[Sketch, ...] = (
     {"window": 11},
@@ -65,6 +64,7 @@ def _on_every_route(**option: Any) -> Iterator[Sketch]:
 
 def _basics() -> Iterator[Sketch]:
     yield from _on_every_route(gain=1.37)
+    yield _decode(16500, kv_heads=2, group=1, gain=1.37)
     yield _decode(1)
     yield _batch((2, 2), (1, 1), (2, 3))
     yield MIXED | {"pages": "ordered"}
@@ -119,6 +119,9 @@ def _long() -> Iterator[Sketch]:
     yield _batch((1, 5), (17, 17000), (1, 300), dk=128, kv_heads=2, group=1, **SCORED_CENSUS)
     yield _decode(17000, kv_heads=1, page_size=1, scores="ramp")
     yield _decode(4100, **MLA, **CENSUS)
+    yield _batch((130, 16500), **ONE_HEAD, **CENSUS)
+    yield _decode(*[20] * 15, 16500, **ONE_HEAD, **CENSUS)
+    yield _decode(16500, kv_heads=1, group=8, **CENSUS)
 
 
 def _heads() -> Iterator[Sketch]:
@@ -179,6 +182,7 @@ def _strides() -> Iterator[Sketch]:
 def _history() -> Iterator[Sketch]:
     for route in (DECODE, MIXED, _decode(1300, 600, kv_heads=1)):
         yield from (route | {"after": after} for after in ("contents", "lengths", "larger"))
+    yield _batch((2, 30), (9, 41), (5, 20), after="queries")
     yield from (MIXED | option | {"after": "contents"} for option in OPTIONS)
 
 
@@ -199,7 +203,7 @@ def _chunk() -> Iterator[Sketch]:
     yield _batch((20, 20), (9, 30), chunk=8, **CENSUS)
     yield _decode(*_around(16, 32), 200, chunk=16, **CENSUS)
     yield _batch((140, 300), chunk=100, **ONE_HEAD, **CENSUS)
-    yield _batch((5, 8194), (1, 8192), chunk=8192, **LONG, **CENSUS)
+    yield _batch((5, 16386), (1, 8192), chunk=8192, **ONE_HEAD, **CENSUS)
     yield from _on_every_route(chunk=12)
     yield from (MIXED | {"chunk": chunk} | CENSUS for chunk in (1, 1000))
 
@@ -256,6 +260,31 @@ def _combined() -> Iterator[Sketch]:
             yield from (route | both for route in (MIXED, _decode(9, 600, kv_heads=2)))
 
 
+def _crossed() -> Iterator[Sketch]:
+    """Large cases are too slow to try each option alone, so these have all that the kernel names at once."""
+    regimes = (
+        _batch((8, 16500), **SCORED_CENSUS),
+        _batch((1, 30), (4, 21), (6, 6), copies=90),
+        MIXED | {"pool": "high", "page_size": 1},
+        _decode(16500, **SCORED_CENSUS),
+        _decode(30, 21, 6, copies=90),
+        _batch((1, 70), (5, 41), kv_heads=8, group=8, dk=128),
+        _batch((260, 1300), group=1, **SCORED_CENSUS),
+    )
+    unmasked = {"softcap": 1.5, "sinks": True, "lse": True, "scales": "head"}
+    for turn in range(5):
+        for index, regime in enumerate(regimes):
+            span = max(keys for _, keys in regime["requests"]) * 3 // 7
+            masks: tuple[Sketch, ...] = (
+                {"window": 2 * span, "tree": True},
+                {"chunk": span},
+                {"causal": False},
+                {},
+                {"window": span},
+            )
+            yield regime | {IF_NAMED: unmasked | masks[(turn + index) % 5]}
+
+
 def _nan() -> Iterator[Sketch]:
     for sketch in (MIXED, DECODE, _batch((3, 150), (1, 90), window=11), _decode(1300), MIXED | {"chunk": 12}):
         yield sketch | {"junk": "nan"}
@@ -276,7 +305,20 @@ GROUPS = MappingProxyType(
         group.__name__.lstrip("_"): group
         for group in (
             *(_basics, _lengths, _numerics, _heads, _pages, _strides, _history, _batches, _addresses, _long),
-            *(_window, _chunk, _softcap, _sinks, _tree, _lse, _scales, _noncausal, _combined, _nan, _exhaustive),
+            *(
+                _window,
+                _chunk,
+                _softcap,
+                _sinks,
+                _tree,
+                _lse,
+                _scales,
+                _noncausal,
+                _combined,
+                _crossed,
+                _nan,
+                _exhaustive,
+            ),
         )
     }
 )
@@ -297,9 +339,21 @@ def edge_cases(scope: Scope) -> Iterator[tuple[str, AttentionCase]]:
         for group, sketches in GROUPS.items():
             if sketches is _exhaustive and not scope.thorough:
                 continue
-            for sketch in sketches():
+            for sketch in map(dict, sketches()):
+                wanted = sketch.pop(IF_NAMED, {}).items()
+                sketch |= {name: value for name, value in wanted if PARAMETERS[name] in scope.parameters}
                 # The seed follows from the sketch alone, so that adding a case changes no other's id.
                 seed = zlib.crc32(repr(sorted(sketch.items())).encode()) % 1000
                 fields = {"kv_heads": 2, "group": 2, "pages": "shuffled", "seed": seed} | sketch
                 if case := in_dtype(fields, dtype, scope):
                     yield group, case
+
+
+def footholds(scope: Scope) -> Iterator[AttentionCase]:
+    """Tiny cases in the shapes that real kernels are built for, the commonest first."""
+    heads = ((2, 4), (1, 1), (8, 4), (1, 8), (8, 1), (1, 16), (1, 128))
+    sizes = ((128, None), (64, None), (576, 512), (256, None), (192, 128), (96, None), (80, None), (32, None))
+    for (kv_heads, group), (dk, dv), page_size, new in product(heads, sizes, (16, 128, 64, 256, 32, 1), (3, 1)):
+        shape = {"kv_heads": kv_heads, "group": group, "dk": dk, "dv": dv, "page_size": page_size}
+        if case := in_dtype(_batch((new, 3), **shape), scope.dtypes[0], scope):
+            yield case

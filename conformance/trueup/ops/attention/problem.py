@@ -1,7 +1,8 @@
 """An attention case as tensors for the kernel, and as plain sequences for the reference."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from copy import copy
 from dataclasses import replace
 from functools import cached_property
@@ -139,15 +140,17 @@ class AttentionProblem(PooledProblem):
 
     def expected_of(self, sequences: Iterable[Sequence], precision: Precision) -> dict[str, Expected]:
         case = self.case
-        parts = [expected_attention(*sequence, case.dtype, case.kv_dtype, precision) for sequence in sequences]
-        names = ("out", "lse") if case.lse else ("out",)
+        answers: dict[int, list[tuple[np.ndarray, np.ndarray]]] = {}
+        for indices, stacked in _stacked(sequences):
+            parts = expected_attention(*stacked, case.dtype, case.kv_dtype, precision)
+            for place, index in enumerate(indices):
+                heads = slice(place * case.q_heads, (place + 1) * case.q_heads)
+                answers[index] = [(part.value[:, heads], part.spread[:, heads]) for part in parts]
+        dtypes = {"out": case.dtype, "lse": "fp32"} if case.lse else {"out": case.dtype}
+        by_output = zip(*(answers[index] for index in sorted(answers)), strict=True)
         return {
-            name: Expected(
-                np.concatenate([each.value for each in part]),
-                np.concatenate([each.spread for each in part]),
-                part[0].dtype,
-            )
-            for name, part in zip(names, zip(*parts, strict=True), strict=False)
+            name: Expected(np.concatenate([value for value, _ in part]), np.concatenate([s for _, s in part]), dtype)
+            for (name, dtype), part in zip(dtypes.items(), by_output, strict=False)
         }
 
     def query_of(self, token: int) -> tuple[int, int]:
@@ -179,6 +182,25 @@ class AttentionProblem(PooledProblem):
         from trueup.ops.attention.diagnosis import diagnose
 
         return diagnose(self, outputs, precision, call)
+
+
+def _stacked(sequences: Iterable[Sequence]) -> Iterator[tuple[list[int], Sequence]]:
+    """Short sequences of one shape as the heads of a single one, since each call of the reference has a fixed cost."""
+    alike = defaultdict(list)
+    for index, sequence in enumerate(sequences):
+        if len(sequence.k) > 256:
+            yield [index], sequence
+        else:
+            tree = sequence.options.tree_mask
+            alike[sequence.q.shape, sequence.k.shape, None if tree is None else tree.tobytes()].append(
+                (index, sequence)
+            )
+    for members in alike.values():
+        options = members[0][1].options
+        by_head = {name: getattr(options, name) for name in ("sinks", "k_scale", "v_scale")}
+        tiled: dict[str, Any] = {name: np.tile(x, len(members)) for name, x in by_head.items() if x is not None}
+        q, k, v = (np.concatenate([getattr(member, name) for _, member in members], axis=1) for name in "qkv")
+        yield [index for index, _ in members], Sequence(q, k, v, replace(options, **tiled))
 
 
 def _rounded(values: np.ndarray, dtype: str) -> Tensor:

@@ -71,8 +71,9 @@ def strategy(scope: Scope) -> "SearchStrategy[AttentionCase]":
             "scales": lambda: pick(("head", "tensor", "ones")),
             **dict.fromkeys(("sinks", "tree", "lse"), lambda: True),
         }
+        one_in = 4 if most_keys * most_copies < 1000 else 2  # a large case has to test more at once
         for name, option in options.items():
-            if PARAMETERS[name] in scope.parameters and sometimes(4):
+            if PARAMETERS[name] in scope.parameters and sometimes(one_in):
                 fields[name] = option()
         if "causal" in scope.parameters and not fields.keys() & {"window", "chunk", "tree"} and sometimes(4):
             fields["causal"] = False
