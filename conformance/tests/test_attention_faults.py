@@ -26,9 +26,19 @@ def test_honest_kernels_raise_no_alarm():
     assert [record for result in results for record in result.records if record.verdict != "pass"] == []
 
 
-def test_a_census_allows_for_partial_sums_over_interleaved_tiles():
-    with Worker(Subject("trueup.faults.attention:InterleavedNarrowPartials")) as worker:
-        outcome = worker.run(Trial(parse_case("attention:requests=1/33387,group=2,dk=128,scores=mild,values=census")))
+@pytest.mark.parametrize(
+    ("kernel", "case"),
+    [
+        ("InterleavedNarrowPartials", "requests=1/33387,group=2,dk=128,scores=mild,values=census"),
+        ("PrescaledBase2", "requests=4/3000,group=8,sinks=true,scores=high,values=offset,gain=1.37"),
+        ("DeclaredFp8", "seed=4798466,kv_dtype=e5m2,requests=22/64,kv_heads=2,group=7,dk=136,page_size=2,window=31,"
+         "chunk=26,sinks=true,tree=true,lse=true,scales=tensor,scores=huge,values=offset"),
+    ],
+    ids=["partial sums over interleaved tiles", "a shift against the sink", "a key that rises into the LSE"],
+)  # fmt: skip
+def test_rounding_errors_that_are_not_independent_raise_no_alarm(kernel, case):
+    with Worker(Subject(f"trueup.faults.attention:{kernel}")) as worker:
+        outcome = worker.run(Trial(parse_case(f"attention:{case}")))
     assert outcome.verdict == "pass"
 
 

@@ -9,15 +9,16 @@ in weight j alone moves it by p_j v_j e_j. Independent errors add in squares:
                 + a^2 (o^2 + sum p^2 v^2)           float32 sums, the normaliser, dequantised values
                 + sum t^2 v^2 + (BOUNDED sum t v)^2 weights lose t to underflow; see `_underflow`
 
-The LSE moves by sum p_j e_j. A rounded query shifts all of a row's scores together, so these errors are not
-independent, and Jensen's inequality gives sum p sigma^2 instead.
+A rounded query also shifts all of a row's scores together, by a variance that Jensen's inequality bounds by
+sum p sigma^2. Among the keys such a shift cancels. It moves the LSE, and it moves the keys against a sink, which is
+the same as an error in the sink.
 """
 
 from dataclasses import dataclass
 
 import numpy as np
 
-from trueup.budgets.core import BOUNDED, U32, Expected, accumulation, floor
+from trueup.budgets.core import BOUNDED, FLUSHED, U32, Expected, accumulation, floor
 from trueup.dtypes import FP8
 from trueup.precision import STANDARD, Precision
 from trueup_reference.rounding import underflow_error, unit_roundoff
@@ -26,6 +27,7 @@ from trueup_reference.softmax_attention import Block, Options, attention_blocks,
 TF32 = 2.0**-10  # 10 stored bits, and tensor cores truncate the rest
 FAST_TANH = 2.0**-11  # the documented relative error of PTX's tanh.approx.f32
 FAST_EXP = 4 * U32  # ex2.approx is within two units in the last place
+SECANT = 4.5  # in sigma: 7.5 standard deviations of the difference of two scores
 FP8_WEIGHT_GAIN = 256  # weights are at most 1, so an honest fp8 kernel scales them up to use the format's range
 
 
@@ -122,8 +124,11 @@ def _variances(
     # Float32 sums over the keys, and a normaliser that may pass through a float32 LSE.
     summed = accumulation(block.seen) ** 2 + FAST_EXP**2 + (2 * U32 * block.lse) ** 2
 
+    weight_error = _weight_error(score_variance)
+    shift_variance = np.vecdot(p, score_variance)[..., None]
+    against_sink = sink_variance + shift_variance / np.maximum(p.sum(-1, keepdims=True), FLUSHED)
     # No weight moves by more than 1. The cap lies well past that, and keeps the expansion below from cancelling.
-    moved = np.square(np.minimum(p * _weight_error(score_variance), 1e3))
+    moved = np.square(np.minimum(p * weight_error, 1e3))
     lost = _underflow(p, roundoff)
     on_squares = moved + (roundoff.weight**2 + roundoff.value**2 + summed) * np.square(p)
     on_squares += np.square(lost)
@@ -134,14 +139,17 @@ def _variances(
         squares += on_squares[..., keys] @ (part * part)
     rows = o.shape[1]
     # The sink is one more key, whose value is 0.
-    all_moved = moved.sum(-1, keepdims=True) + np.square(sink_weight * _weight_error(sink_variance)).clip(max=1e6)
+    all_moved = moved.sum(-1, keepdims=True) + np.square(sink_weight * _weight_error(against_sink)).clip(max=1e6)
     out_variance = np.maximum(squares - 2 * o * values[:, :rows] + o * o * all_moved, 0)
     out_variance += (roundoff.output**2 + roundoff.value**2 + summed) * o * o
     out_variance += np.square(BOUNDED * values[:, rows:])
 
     # A kernel may sum the weights after it has rounded them.
     rounded_sum = BOUNDED * (roundoff.weight + lost.sum(-1, keepdims=True))
-    lse_variance = np.vecdot(p, score_variance)[..., None] + sink_weight * sink_variance + rounded_sum**2 + summed
+    lse_variance = shift_variance + sink_weight * sink_variance + rounded_sum**2 + summed
+    # The LSE moves by log sum p exp(e). Beyond its linear part, a key of little weight can rise to the top.
+    risen = SECANT * np.vecdot(p, weight_error - np.sqrt(score_variance))[..., None]
+    lse_variance += np.square(np.log1p(risen) / SECANT)
     return out_variance, lse_variance
 
 
@@ -156,9 +164,9 @@ def _underflow(p: np.ndarray, roundoff: Roundoff) -> np.ndarray:
 def _weight_error(score_variance: np.ndarray) -> np.ndarray:
     """The relative error of exp(s): sigma while that is small, and else a secant, since exp is convex.
 
-    A weight depends on the difference of two scores, whose errors multiply. 4.5 sigma is 7.5 deviations of that.
+    A weight depends on the difference of two scores, whose errors multiply.
     """
     sigma = np.sqrt(score_variance)
     if sigma.max() < 0.02:
         return sigma
-    return np.expm1(np.minimum(4.5 * sigma, 200.0)) / 4.5
+    return np.expm1(np.minimum(SECANT * sigma, 200.0)) / SECANT
