@@ -1,7 +1,4 @@
-"""Time paged attention on a GPU, beside whichever peers can be imported. docs/performance.md gives the method.
-
-Usage: python engine/benchmarks/attention.py [--other-shapes] [--match TEXT]
-"""
+"""Time paged attention on a GPU, beside whichever peers can be imported. docs/performance.md gives the method."""
 
 import argparse
 import statistics
@@ -198,7 +195,7 @@ def ceilings() -> tuple[float, float]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser("trueup bench attention", description=__doc__)
     parser.add_argument("--other-shapes", action="store_true", help="time other head, group and page sizes")
     parser.add_argument("--match", default="", help="only workloads with this text in their name")
     arguments = parser.parse_args()

@@ -47,3 +47,17 @@ def test_the_forward_pass_and_the_sampler_never_wait_for_the_device(tiny, prompt
         finally:
             torch.cuda.set_sync_debug_mode("default")
         assert (logits.topk(5).indices == tokens[:, None]).any(-1).all()
+
+
+@pytest.mark.parametrize("temperature", [0.0, 3.0])
+def test_overlap_and_the_replayed_sampler_change_no_token(temperature, tiny, prompts):
+    batch, results = prompts(*LENGTHS * 2), []
+    params = [SamplingParams(max_tokens=5 + 3 * index, temperature=temperature, seed=index) for index in range(12)]
+    with Engine(tiny["qwen3"], "cuda", "fp32", pool_tokens=2048) as engine:
+        for engine.overlap in (False, True, True):
+            engine.evict()
+            results.append(engine.generate(batch, params, stop_token_ids=range(4)))
+    for plain, *overlapped in zip(*results, strict=True):
+        for each in overlapped:
+            assert each.token_ids == plain.token_ids
+            assert each.logprobs == pytest.approx(plain.logprobs, abs=1e-4)

@@ -31,6 +31,11 @@ def test_a_recorded_run_follows_later_plans(device):
     assert not python(PROGRAMS / "replay_backend.py", "triton", device)
 
 
+@pytest.mark.parametrize("device", ["cpu", CUDA])
+def test_fusions_keep_to_the_budgets_of_their_parts(device):
+    assert not python(PROGRAMS / "fused_kernels.py", device)
+
+
 def test_kernels_compile_for_hopper_within_its_memory_and_registers():
     assert not python(PROGRAMS / "compile_for_gpu.py")
 

@@ -26,13 +26,16 @@ from trueup_engine.model import Model
 from trueup_engine.ops import portable
 from trueup_engine.ops.packing import pack_weight
 from trueup_engine.options import BackendChoice
+from trueup_engine.overlap import HeadStart
 from trueup_engine.params import SamplingParams
 from trueup_engine.replay import Replay
+from trueup_engine.replayed_draws import ReplayedDraws
 from trueup_engine.request import Completion, Request, Update
 from trueup_engine.runner import Runner, attention_spec
-from trueup_engine.sampling import read_out
+from trueup_engine.sampling import Reading, read_out
 from trueup_engine.scheduler import MOST_LOGIT_ROWS, Scheduler
 from trueup_engine.spec import Retention
+from trueup_engine.step import Step
 from trueup_engine.trace import Recorder, StepTrace, Trace
 
 _DEFAULTS = SamplingParams()
@@ -114,7 +117,10 @@ class Engine:
         self.runner = Runner(model, backends, capacities, page_size, self.kv_dtype)
         graphs = on_gpu and backends[1].capturable if graphs is None else graphs
         self.replay = Replay(self.runner, graph_tokens) if graphs else None
+        self.overlap = backends[1].plans_ahead  # with graphs; may be changed between steps
 
+        self._draws = ReplayedDraws(self.runner, self.replay.graphs) if self.replay else None
+        self._head_start: HeadStart | None = None
         self._steps = 0
         self._closed = False
         self._outbox: deque[Update] = deque()  # for `step`
@@ -211,7 +217,7 @@ class Engine:
         for request_id in list(self.scheduler.requests):
             self.abort(request_id)
         self._closed = True
-        del self.replay, self.runner
+        del self.replay, self.runner, self._draws, self._head_start
         if self.device.type != "cpu":
             torch.get_device_module(self.device).empty_cache()
 
@@ -287,6 +293,9 @@ class Engine:
         if not self.scheduler.requests:
             return
         step = self.scheduler.schedule()
+        started, self._head_start = self._head_start, None
+        if started:
+            started.write_off(self.scheduler)
         trace = Trace(self.trace) if callable(self.trace) else self.trace
         record = Recorder(step, trace.layers) if trace else None
         requests = [self.scheduler.requests[request_id] for request_id in step.request_ids]
@@ -295,16 +304,27 @@ class Engine:
                 if group.to_clear:
                     self.runner.clear(group.retention, group.to_clear)
                     group.to_clear.clear()
-            hidden = (self.replay or self.runner).hidden(step, record)
-            logits = self.runner.logits(step, hidden, record)
-            outcomes = read_out(logits, step, requests, self.runner.backend_for(step).ops)
-            for request_id in self.runner.overflowed(step, hidden):
+            hidden = started.hidden_for(step) if started and not trace else None
+            if hidden is None:
+                hidden = (self.replay or self.runner).hidden(step, record)
+            reading = self._read_out(step, hidden, requests, record)
+            if self.overlap and self.replay and not trace and reading.tokens is not None:
+                self._head_start = HeadStart.after(step, reading.tokens, self.scheduler, self.replay)
+            outcomes, overflowed = reading.wait()
+            for request_id in overflowed:
                 self.cache.spoil(self.scheduler.running[request_id])
         if trace and record:
             trace.callback(StepTrace(self._steps, self.mesh.rank, step, record.records))
         self._steps += 1
         for update in self.scheduler.commit(step, outcomes):
             self._inboxes.get(update.request_id, self._outbox).append(update)
+
+    def _read_out(self, step: Step, hidden: Tensor, requests: Sequence[Request], record: Recorder | None) -> Reading:
+        if self.overlap and self._draws and not record and (reading := self._draws.read_out(step, hidden, requests)):
+            return reading
+        return read_out(
+            self.runner.logits(step, hidden, record), hidden, step, requests, self.runner.backend_for(step).ops
+        )
 
     def _on_device(self) -> AbstractContextManager[Any]:
         return nullcontext() if self.device.type == "cpu" else torch.get_device_module(self.device).device(self.device)

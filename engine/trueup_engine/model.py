@@ -20,9 +20,8 @@ class Block:
 
     def __call__(self, x: Tensor, residual: Tensor | None, run: Pass) -> tuple[Tensor, Tensor]:
         """The hidden state is x + residual, in and out; the next norm does the addition."""
-        x, residual = self.attention_norm(x, residual, run)
-        x, residual = self.mlp_norm(self.mixer(x, run), residual, run)
-        return self.mlp(x, run), residual
+        x, residual = self.mixer(self.attention_norm, x, residual, run)
+        return self.mlp(self.mlp_norm, x, residual, run)
 
 
 class Model:

@@ -47,19 +47,20 @@ class Replay:
         self.graphs = runner.decode_backend.graphs(runner.device)
         self.buckets: dict[tuple[int, int, int], _Bucket] = {}
 
-    def hidden(self, step: Step, record: Recorder | None) -> Tensor:
-        """The result has padding rows, and is valid until the next call."""
-        if step.q_lens.max(initial=0) > self.most_tokens:
-            return self.runner.hidden(step, record)
+    def hidden(self, step: Step, record: Recorder | None, token_ids: Tensor | None = None) -> Tensor:
+        """The result has padding rows, and is valid until the next call. `token_ids`, if given, replace the step's."""
+        if not step.single_tokens and step.q_lens.max() > self.most_tokens:
+            return self.runner.hidden(step, record, token_ids)
         shape, model = self._shape(step), self.runner.model
         if shape not in self.buckets:
             self.buckets[shape] = _Bucket(StepBuffers(self.runner.device, static=True))
         bucket = self.buckets[shape]
         current = self.runner.prepare(step.pad(*shape), bucket.buffers)
+        current.feed(token_ids)
         if not current.backend.capturable:
             return model(replace(current, record=record))
         if (arguments := _host_arguments(current)) is None:
-            return self.runner.hidden(step, record)
+            return self.runner.hidden(step, record, token_ids)
         if bucket.graph and record is None:
             return bucket.graph(arguments)
         bucket.frozen = bucket.frozen or current

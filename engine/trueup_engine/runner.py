@@ -1,5 +1,6 @@
 """Runs steps on one rank's weights and pools."""
 
+import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -34,6 +35,16 @@ def attention_spec(
         window=mixer.window,
         has_kv_scales=kv_dtype.itemsize == 1,
     )
+
+
+def overflow_marks(hidden: Tensor) -> Tensor:
+    """float32 [rows], finite if the row is. A stored value that is not finite always shows in its own row."""
+    return hidden.sum(1, dtype=torch.float32)
+
+
+def overflowed(step: Step, marks: list[float]) -> set[int]:
+    """The requests with a row that is not finite."""
+    return set() if math.isfinite(sum(marks)) else set(step.row_requests[~np.isfinite(marks)].tolist())
 
 
 class StepBuffers:
@@ -77,28 +88,27 @@ class Runner:
     def prepare(self, step: Step, buffers: StepBuffers) -> Pass:
         """All the host work of a step. It serves eager runs, capture and replay alike."""
         backend = self.backend_for(step)
-        slots = {key: buffers.inputs.upload(f"slots.{key}", step.slots(key)) for key in step.page_tables}
+        columns = [step.token_ids, step.positions, *map(step.slots, step.page_tables)]
+        aligned = np.zeros((len(columns), step.rows + step.rows % 2), np.int64)  # or kernels would compile twice
+        aligned[:, : step.rows] = columns
+        token_ids, positions, *by_pool = buffers.inputs.upload("rows", aligned).narrow(1, 0, step.rows).unbind()
+        slots = dict(zip(step.page_tables, by_pool, strict=True))
         layers = {}
         for (spec, retention), members in self.kinds.items():
             plan = backend.plan(spec, step.ragged(retention, len(self.caches[members[0]][0])), buffers.plans[spec])
             kind_slots = slots[retention]
             for layer in members:
                 layers[layer] = LayerInputs(self.caches[layer], self.kv_scales[layer], kind_slots, plan)
-        token_ids = buffers.inputs.upload("token_ids", step.token_ids)
-        return Pass(token_ids, buffers.inputs.upload("positions", step.positions), layers, backend, backend.ops)
+        return Pass(token_ids, positions, layers, backend, backend.ops)
 
-    def hidden(self, step: Step, record: Recorder | None) -> Tensor:
+    def hidden(self, step: Step, record: Recorder | None, token_ids: Tensor | None = None) -> Tensor:
         """Store the step's keys, and return its last hidden state [rows, hidden]."""
-        return self.model(replace(self.prepare(step, StepBuffers(self.device, static=False)), record=record))
-
-    def overflowed(self, step: Step, hidden: Tensor) -> set[int]:
-        """The requests with a row that is not finite. A stored value that is not finite always shows in its own row."""
-        owners = step.row_requests
-        sums = hidden[: len(owners)].sum(1, dtype=torch.float32).cpu().numpy()
-        return set(owners[~np.isfinite(sums)].tolist())
+        run = self.prepare(step, StepBuffers(self.device, static=False))
+        run.feed(token_ids)
+        return self.model(replace(run, record=record))
 
     def clear(self, retention: Retention, pages: Sequence[int]) -> None:
-        index = torch.tensor(pages, device=self.device)
+        index = Buffers(self.device).upload("pages", np.array(pages, np.int64))
         for layer, caches in self.caches.items():
             if self.model.spec.layers[layer].mixer.state.retention == retention:
                 for cache in caches:

@@ -57,6 +57,24 @@ class Scheduler:
                 logit_rows -= max(0, scored - 1)
         return self._build(work)
 
+    def foresee(self, step: Step) -> Step | None:
+        """Before `step` is committed: the one after it, but for its token ids, if no request arrives or stops early.
+
+        Its pages are reserved. None unless all requests are decoding, and none would have to give way.
+        """
+        if self.waiting or not step.single_tokens or len(step.request_ids) < len(self.running):
+            return None
+        work = []
+        for request_id, lease in self.running.items():
+            request, known = self.requests[request_id], len(lease.tokens)
+            if lease.computed + 1 < known or not request.max_tokens:
+                return None
+            if known + 1 < request.prompt_length + request.max_tokens:
+                if self.cache.reserve(lease, 2) < 2:
+                    return None
+                work.append((request_id, lease, 1, 1))
+        return self._build(work, uncommitted=1) if work else None
+
     def commit(self, step: Step, outcomes: Sequence[Outcome]) -> list[Update]:
         updates = []
         for request_id, count, outcome in zip(step.request_ids, step.q_lens.tolist(), outcomes, strict=True):
@@ -95,10 +113,10 @@ class Scheduler:
                 break
         return count
 
-    def _build(self, work: list[tuple[int, Lease, int, int]]) -> Step:
+    def _build(self, work: list[tuple[int, Lease, int, int]], uncommitted: int = 0) -> Step:
         request_ids, leases, counts, scored = zip(*work, strict=True) if work else ((), (), (), ())
         q_lens = np.array(counts, np.int32)
-        kv_lens = np.array([lease.computed for lease in leases], np.int32) + q_lens
+        kv_lens = np.array([lease.computed + uncommitted for lease in leases], np.int32) + q_lens
         tokens: list[int] = []
         for lease, count in zip(leases, counts, strict=True):
             tokens += lease.tokens[lease.computed : lease.computed + count]
@@ -112,7 +130,7 @@ class Scheduler:
         return Step(
             request_ids=request_ids,
             token_ids=np.array(tokens, np.int64),
-            positions=last_indices(kv_lens, q_lens),
+            positions=kv_lens.astype(np.int64) - 1 if len(tokens) == len(work) else last_indices(kv_lens, q_lens),
             q_lens=q_lens,
             kv_lens=kv_lens,
             logit_counts=np.array(scored, np.int32),

@@ -30,7 +30,7 @@ class Step:
     @property
     def single_tokens(self) -> bool:
         """Whether no request brings more than one token."""
-        return bool(self.q_lens.max(initial=0) <= 1)
+        return max(self.q_lens.tolist(), default=0) <= 1
 
     @property
     def row_requests(self) -> np.ndarray:
@@ -44,7 +44,7 @@ class Step:
     def slots(self, retention: Retention) -> np.ndarray:
         """int64 [rows]: page * page_size + offset, where each row's key is stored."""
         pages, offsets = np.divmod(last_indices(self.kv_lens, self.q_lens), self.page_size)
-        owners = np.repeat(np.arange(len(self.q_lens)), self.q_lens)
+        owners = np.arange(len(self.q_lens)).repeat(self.q_lens)
         slots = PADDING_PAGE * self.page_size + np.arange(self.rows, dtype=np.int64) % self.page_size
         slots[: len(owners)] = self.page_tables[retention][owners, pages].astype(np.int64) * self.page_size + offsets
         return slots
@@ -69,10 +69,13 @@ class Step:
 def last_indices(ends: np.ndarray, counts: np.ndarray) -> np.ndarray:
     """int64: range(end - count, end) for each pair, joined."""
     totals = counts.cumsum(dtype=np.int64)
-    return np.repeat(ends - totals, counts) + np.arange(counts.sum(), dtype=np.int64)
+    starts = (ends - totals).repeat(counts)
+    return starts + np.arange(len(starts), dtype=np.int64)
 
 
 def _grown(values: np.ndarray, shape: tuple[int, ...], fill: int = 0) -> np.ndarray:
+    if values.shape == shape:
+        return values
     grown = np.full(shape, fill, values.dtype)
     grown[tuple(map(slice, values.shape))] = values
     return grown

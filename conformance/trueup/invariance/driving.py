@@ -47,6 +47,7 @@ class Watched(Backend):
 
     def __init__(self, inner: Backend, steps: list[Shape], junk: float) -> None:
         self.name, self.ops, self.capturable = inner.name, inner.ops, inner.capturable
+        self.plans_ahead = inner.plans_ahead
         self.graphs = inner.graphs  # type: ignore[method-assign]
         self._inner, self._steps, self._junk = inner, steps, junk
 

@@ -12,10 +12,11 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
+import trueup_engine.kernels
 from trueup_engine.backends import AttentionSpec, Buffers, Ragged
 from trueup_engine.backends.flash import TritonBackend
 from trueup_engine.backends.tiling import Chip
-from trueup_engine.kernels import interpreter
+from trueup_engine.kernels import interpreter, ops
 
 BF16, FP16, FP32, E4M3 = torch.bfloat16, torch.float16, torch.float32, torch.float8_e4m3fn
 TUNED_FOR = triton.__version__.startswith("3.6.")
@@ -55,7 +56,19 @@ def compiled_kernels(spec, capability):
         scale, lse = torch.ones(spec.kv_heads), torch.empty(out.shape[:2])
         backend.ops.cache_write(q[:, :8], q[:, 8:16], k, v, torch.arange(41), scale, scale)
         backend.ops.merge_states(out, lse, out, lse)
+        launch_the_rest(q, k, v, scale)
     return kernels
+
+
+def launch_the_rest(q, k_cache, v_cache, scale):
+    x, weight, positions, inv_freq = q.flatten(1), torch.empty(64, 4096, dtype=BF16), torch.arange(41), torch.empty(64)
+    ops.rmsnorm(x, x[0], 1e-6, x)
+    ops.rope(q, q[:, :8], positions, inv_freq)
+    ops.gated_activation(x)
+    ops.norm_linear(x[:1], x[:1], x[0], 1e-6, weight, None)
+    ops.norm_linear_activation(x[:1], None, x[0], 1e-6, weight, None, "silu")
+    ops.norm_rope_write(q, [(q[0, 0], 1e-6)] * 2, positions, inv_freq, 1.0, (k_cache, v_cache), positions, scale)
+    ops.sample(torch.empty(8, 151936), scale, None, None, None, positions[:8])
 
 
 def spilled_bytes(kernel):
@@ -68,6 +81,8 @@ def spilled_bytes(kernel):
 
 def main(capability, layers):
     interpreter.enable = lambda: None
+    options = {"EARLY": capability >= 90, "launch_pdl": capability >= 90, "enable_fp_fusion": True}
+    trueup_engine.kernels.launch_options = ops.launch_options = lambda device: options
     target = GPUTarget("cuda", capability, 32)
     triton.runtime.driver.set_active(
         SimpleNamespace(get_current_target=lambda: target, get_current_device=int, get_current_stream=int)

@@ -11,6 +11,8 @@ from torch import Tensor
 from trueup_engine.graphs import Graphs, HostArguments, graphs_for
 from trueup_engine.ops import Ops
 
+_ASYNCHRONOUS_BYTES = 1 << 16  # a larger copy from pageable memory may wait for a CUDA device
+
 
 @dataclass(frozen=True)
 class AttentionSpec:
@@ -73,6 +75,8 @@ class Buffers:
 
     def upload(self, name: str, values: np.ndarray) -> Tensor:
         host = torch.from_numpy(np.ascontiguousarray(values))
+        if host.nbytes > _ASYNCHRONOUS_BYTES and self.device.type == "cuda":
+            host = host.pin_memory()
         return self.scratch(name, tuple(host.shape), host.dtype).copy_(host, non_blocking=True)
 
 
@@ -84,6 +88,7 @@ class Backend(ABC):
     precision: str = ""  # the roundings that it makes by design, as a kernel declares them
     library: str = ""  # whose kernels it calls, if not its own
     capturable: bool = False  # whether `run` may be captured in a graph, given static buffers
+    plans_ahead: bool = False  # whether `plan` may be called while the device still runs the plan before
     preferred_page_size: int = 16  # the engine's, unless the user gives one
 
     def graphs(self, device: torch.device) -> Graphs:

@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from itertools import accumulate
 
 import numpy as np
 import torch
@@ -13,8 +14,7 @@ from trueup_engine.backends.base import AttentionSpec, Backend, Buffers, Ragged
 from trueup_engine.backends.tiling import Chip, Tiling, gpu_tilings, interpreter_tiling, operand_dtype, power_of_two
 from trueup_engine.backends.visibility import Visibility, outside_contract
 from trueup_engine.backends.work import Work
-from trueup_engine.kernels import ops
-from trueup_engine.ops import Ops
+from trueup_engine.kernels.ops import TRITON_OPS
 
 WIDEST_HEAD = 1024
 
@@ -44,7 +44,8 @@ class FlashPlan:
 class TritonBackend(Backend):
     name = "triton"
     capturable = True
-    ops = replace(Ops(), cache_write=ops.cache_write, merge_states=ops.merge_states)
+    plans_ahead = True
+    ops = TRITON_OPS
 
     def __init__(self, chip: Chip | None = None) -> None:
         """Tiles suit the device that each layer is on, unless `chip` names another."""
@@ -72,7 +73,7 @@ class TritonBackend(Backend):
         # One upload for all the tables, each on a 16-byte boundary.
         tables = [seen.low, seen.high] + [table for _, work in shares for table in (work.items, work.merges)]
         sizes = [batch.tokens] * 2 + [table.size for table in tables[2:]]
-        ends = np.cumsum([0] + [-(-size // 4) * 4 for size in sizes]).tolist()
+        ends = [0, *accumulate(-(-size // 4) * 4 for size in sizes)]
         packed = np.zeros(ends[-1], np.int32)
         for table, start in zip(tables, ends, strict=False):
             packed[start : start + table.size] = table.ravel()
@@ -110,7 +111,7 @@ class TritonBackend(Backend):
         aliased = (v_cache.data_ptr(), v_strides) == (k_cache.data_ptr(), k_strides) and spec.dv <= spec.dk
         page_shift = (spec.page_size - 1).bit_length()
         page_magic = -(-(1 << 31 + page_shift) // spec.page_size)  # exact for dividends below 2^31
-        per_head = (sinks, k_scale, v_scale)
+        per_head, options = (sinks, k_scale, v_scale), kernels.launch_options(q.device)
         for launch in plan.launches:
             v_in_k = aliased and spec.dv % launch.tiling.part == 0
             tiling = launch.tiling.fitted(spec, plan.chip, v_in_k) if plan.chip else launch.tiling
@@ -132,13 +133,13 @@ class TritonBackend(Backend):
                 UNIT=unit, OFFSET=attention.tl.uint32 if reach < unit << 32 else attention.tl.int64,
                 SAME_STRIDES=k_strides == v_strides, V_IN_K=v_in_k,
                 ROWS=tiling.rows, KEYS=tiling.keys, PART=tiling.part, APART=tiling.apart,
-                num_warps=tiling.warps, num_stages=tiling.stages, maxnreg=tiling.registers, enable_fp_fusion=True,
+                num_warps=tiling.warps, num_stages=tiling.stages, maxnreg=tiling.registers, **options,
             )  # fmt: skip
             if merges := launch.merges.shape[0]:
                 rows, splits, channels = _merge_block(spec, plan.chip, tiling)
                 attention.merge_splits[(-(-merges // rows), spec.kv_heads, -(-spec.dv // channels))](
                     *results, launch.merges, merges, spec.kv_heads, group, int(lse is not None),
-                    DV=spec.dv, ROWS=rows, SPLITS=splits, CHANNELS=channels, enable_fp_fusion=True,
+                    DV=spec.dv, ROWS=rows, SPLITS=splits, CHANNELS=channels, **options,
                 )  # fmt: skip
         return out, lse
 

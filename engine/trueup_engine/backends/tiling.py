@@ -1,6 +1,7 @@
 """Tile shapes for the attention kernel. They were tuned on an H100, so nothing is tuned at start-up."""
 
 from dataclasses import dataclass, replace
+from functools import cache
 
 import torch
 
@@ -12,10 +13,11 @@ class Chip:
     multiprocessors: int
     shared_bytes: int  # for one program
 
-    @classmethod
-    def of(cls, device: torch.device) -> "Chip":
+    @staticmethod
+    @cache
+    def of(device: torch.device) -> "Chip":
         properties = torch.cuda.get_device_properties(device)
-        return cls(properties.multi_processor_count, properties.shared_memory_per_block_optin)  # type: ignore[attr-defined]
+        return Chip(properties.multi_processor_count, properties.shared_memory_per_block_optin)  # type: ignore[attr-defined]
 
     def holds(self, spec: AttentionSpec) -> bool:
         """Whether 16 queries fit beside 16 keys or values, and their scores."""
@@ -65,6 +67,7 @@ def operand_dtype(spec: AttentionSpec) -> torch.dtype:
     return spec.dtype if spec.kv_dtype.itemsize == 1 else torch.promote_types(spec.dtype, spec.kv_dtype)
 
 
+@cache
 def gpu_tilings(spec: AttentionSpec, chip: Chip) -> tuple[Tiling, Tiling]:
     """A narrow one for requests with few rows, which are bound by memory, and a wide one for the rest."""
     width = max(spec.dk, spec.dv)

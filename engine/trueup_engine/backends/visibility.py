@@ -27,7 +27,7 @@ def outside_contract(spec: AttentionSpec) -> list[str]:
 
 def enumerate_runs(counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """For runs of these lengths laid end to end: each element's run, and its place in that run."""
-    run = np.repeat(np.arange(len(counts)), counts)
+    run = np.arange(len(counts)).repeat(counts)
     return run, np.arange(len(run)) - (counts.cumsum() - counts)[run]
 
 
@@ -59,7 +59,7 @@ class Visibility:
             own_columns = np.arange(batch.tree_mask.shape[1]) < batch.q_lens[request, None]
             depth = (batch.tree_mask[: len(request)] & own_columns).sum(axis=1) - 1
         position = prefix[request] + depth
-        low = np.zeros_like(position) if spec.chunk is None else position - position % spec.chunk
+        low = np.zeros(len(position), np.int64) if spec.chunk is None else position - position % spec.chunk
         if spec.window is not None:
             low = np.maximum(low, position - (spec.window - 1))
         high = position + 1 if spec.causal else batch.kv_lens[request].astype(np.int64)

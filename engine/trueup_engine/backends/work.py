@@ -1,12 +1,15 @@
 """Cuts a ragged batch into work items of about equal size: a tile of one request's rows against a span of its keys."""
 
 from dataclasses import dataclass
+from functools import lru_cache
 
 import numpy as np
 
 from trueup_engine.backends.base import Ragged
 from trueup_engine.backends.tiling import Tiling
 from trueup_engine.backends.visibility import Visibility, enumerate_runs
+
+_FEW_TILES = 64
 
 
 @dataclass(frozen=True)
@@ -30,30 +33,12 @@ class Work:
         start, stop = seen.key_span(batch, request, first_row // group, (first_row + rows - 1) // group)
 
         blocks = -((start - stop) // tiling.keys)
-        blocks_per_split = -(-blocks // _splits(blocks, lanes, tiling.least_keys // tiling.keys))
-        splits = -(-blocks // blocks_per_split)
-        split_rows = np.where(splits > 1, rows, 0)
-        partial_end = np.cumsum(split_rows * splits)
-        partial_start = np.where(splits > 1, partial_end - split_rows * splits, -1)
-
-        items = np.stack(
-            [request, first_row, rows, start, stop, seen.prefix[request], partial_start, splits, first_token]
-        )
-        tile, split = enumerate_runs(splits)
-        items = items[:, tile]
-        span = blocks_per_split[tile] * tiling.keys
-        items[3] += split * span
-        items[4] = np.minimum(items[4], items[3] + span)
-        items[6] += split * split_rows[tile]
-        items[7] = split
-        # Long items first, to leave no straggler; a request's items together, to find its keys in the L2 cache.
-        longest = np.zeros(len(request_rows), np.int64)
-        np.maximum.at(longest, request, blocks_per_split)
-        order = np.lexsort((-span, split, items[0], -longest[items[0]]))
-
-        tile, row = enumerate_runs(split_rows)
-        merges = np.stack([first_row[tile] + row, partial_start[tile] + row, rows[tile], splits[tile]], axis=1)
-        return cls(items.T[order], merges, int(partial_end.max(initial=0)))
+        tiles = np.array([request, first_row, rows, start, blocks, first_token], np.int64)
+        cut = _cut_again if len(request) <= _FEW_TILES else _cut
+        tile, whole_blocks = cut(tiles.tobytes(), tiling.keys, tiling.least_keys, lanes)
+        items = whole_blocks.items.copy()
+        items[:, 4], items[:, 5] = np.minimum(items[:, 4], stop[tile]), seen.prefix[items[:, 0]]
+        return cls(items, whole_blocks.merges, whole_blocks.partial_rows)
 
     def padded(self, tiles: int, rows: int, keys: int, tiling: Tiling, lanes: int) -> "Work":
         """In the sizes that any batch of at most so many tiles, rows and keys per request could need."""
@@ -66,6 +51,36 @@ class Work:
             _padded(self.merges, min(rows, split_items // 2 * tiling.rows)),
             min(split_items * min(rows, tiling.rows), rows * most_splits),
         )
+
+
+def _cut(tiles: bytes, keys: int, least_keys: int, lanes: int) -> tuple[np.ndarray, Work]:
+    """Each item's tile, and the work in whole blocks of `keys`, without prefixes."""
+    request, first_row, rows, start, blocks, first_token = np.frombuffer(tiles, np.int64).reshape(6, -1)
+    blocks_per_split = -(-blocks // _splits(blocks, lanes, least_keys // keys))
+    splits = -(-blocks // blocks_per_split)
+    split_rows = np.where(splits > 1, rows, 0)
+    partial_end = np.cumsum(split_rows * splits)
+    partial_start = np.where(splits > 1, partial_end - split_rows * splits, -1)
+
+    tile, split = enumerate_runs(splits)
+    items = np.stack([request, first_row, rows, start, start, 0 * start, partial_start, splits, first_token])[:, tile]
+    span = blocks_per_split[tile] * keys
+    items[3] += split * span
+    items[4] = items[3] + span
+    items[6] += split * split_rows[tile]
+    items[7] = split
+    # Long items first, to leave no straggler; a request's items together, to find its keys in the L2 cache.
+    longest = np.zeros(request.max(initial=0) + 1, np.int64)
+    np.maximum.at(longest, request, blocks_per_split)
+    order = np.lexsort((-span, split, items[0], -longest[items[0]]))
+
+    owner, row = enumerate_runs(split_rows)
+    merges = np.stack([first_row[owner] + row, partial_start[owner] + row, rows[owner], splits[owner]], axis=1)
+    return tile[order], Work(items.T[order], merges, int(partial_end.max(initial=0)))
+
+
+# While a few requests decode, the cut changes only when one of them starts a block, and the host sets the pace.
+_cut_again = lru_cache(maxsize=8)(_cut)
 
 
 def _splits(blocks: np.ndarray, lanes: int, least: int) -> np.ndarray:

@@ -1,5 +1,7 @@
 """Triton kernels. `load` imports them, since on a CPU the interpreter must be switched on first."""
 
+from collections.abc import Mapping
+from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
 from types import ModuleType
@@ -21,3 +23,10 @@ def load(module: str, device: torch.device) -> ModuleType:
     if device.type == "cpu":
         interpreter.enable()
     return import_module(f"{__name__}.{module}")
+
+
+@cache
+def launch_options(device: torch.device) -> Mapping[str, bool]:
+    """For a kernel that calls `dependence.await_inputs`. From Hopper on, it may start early."""
+    early = device.type == "cuda" and torch.cuda.get_device_capability(device) >= (9, 0)
+    return {"EARLY": early, "launch_pdl": early, "enable_fp_fusion": True}

@@ -10,6 +10,8 @@ fits with little padding, and the parts share their address arithmetic. Scores a
 import triton
 import triton.language as tl
 
+from trueup_engine.kernels.dependence import await_inputs, prefetch
+
 LOG2E = tl.constexpr(1.4426950408889634)
 LN2 = tl.constexpr(0.6931471805599453)
 LOWEST = tl.constexpr(-3e38)  # a finite first peak, so that a block with nothing visible adds zeros
@@ -124,6 +126,7 @@ def attend(
     UNIT: tl.constexpr, OFFSET: tl.constexpr, SAME_STRIDES: tl.constexpr,
     V_IN_K: tl.constexpr,  # the values are the keys' first parts, as in MLA
     ROWS: tl.constexpr, KEYS: tl.constexpr, PART: tl.constexpr, APART: tl.constexpr,  # see `Tiling`
+    EARLY: tl.constexpr,
 ):  # fmt: skip
     head = (tl.program_id(0) % kv_heads).to(tl.int64)
     item = items + tl.program_id(0) // kv_heads * ITEM_FIELDS
@@ -131,10 +134,23 @@ def attend(
     start, stop = tl.load(item + START), tl.load(item + STOP)
     first_row, prefix, first_token = tl.load(item + FIRST_ROW), tl.load(item + PREFIX), tl.load(item + FIRST_TOKEN)
     if rows == 0:
+        await_inputs(EARLY)
         return
 
     # Rows and keys past the end repeat the last one, so no load needs a mask and none meets junk.
     token, q_head = _rows_of(first_row, rows, head, group, ROWS)
+    low, high = tl.load(lows + token), tl.load(highs + token)
+    pages = page_table + request.to(tl.int64) * table_stride
+    k_head, v_head = k_cache + head * k_head_stride, v_cache + head * v_head_stride
+    if SAME_STRIDES:
+        v_page_stride, v_slot_stride = k_page_stride, k_slot_stride
+    if EARLY and ROWS <= 16:  # a short decode is one chain of waits for memory, most of which can come first
+        early = _locate(tl.minimum(start + tl.arange(0, KEYS), stop - 1), pages, page_size, page_magic, page_shift)
+        k_early = _addresses(k_head, early[0], early[1], k_page_stride, k_slot_stride, UNIT, OFFSET)
+        v_early = _addresses(v_head, early[0], early[1], v_page_stride, v_slot_stride, UNIT, OFFSET)
+        prefetch(k_early[:, None] + tl.arange(0, 2)[None, :] * (DK // 2) * k_stride)
+        prefetch(v_early[:, None] + tl.arange(0, 2)[None, :] * (DV // 2) * v_stride)
+    await_inputs(EARLY)
     queries = _load_parts(q + token * q_token_stride + q_head * q_head_stride, q_stride, DK, PART, OPERAND)
     factor = scale * tl.load(k_scale + head, mask=has_k_scale != 0, other=1.0)
     if CAPPED:
@@ -142,16 +158,11 @@ def attend(
 
     # Blocks inside [clear_start, clear_stop) need no mask. A positive factor can wait until after the mask and the
     # maximum, and fuse with a subtraction; any other takes the masked path, which applies its sign.
-    low, high = tl.load(lows + token), tl.load(highs + token)
     seen = tl.maximum(tl.minimum(high, stop) - low, 0).to(tl.uint32)
     clear_start = tl.max(low, 0)
     clear_stop = tl.where(factor > 0, tl.minimum(prefix if TREE else tl.min(high, 0), stop), 0)
     sign, factor = tl.where(factor < 0, -1.0, 1.0), tl.maximum(tl.abs(factor) * LOG2E, 1e-37)
 
-    pages = page_table + request.to(tl.int64) * table_stride
-    k_head, v_head = k_cache + head * k_head_stride, v_cache + head * v_head_stride
-    if SAME_STRIDES:
-        v_page_stride, v_slot_stride = k_page_stride, k_slot_stride
     peak = tl.full([ROWS], LOWEST, tl.float32)
     totals = tl.zeros([ROWS, KEYS if ROWS <= 16 else 1], tl.float32)  # with registers to spare, sum only at the end
     sums = ()
@@ -204,11 +215,12 @@ def attend(
 @triton.jit(do_not_specialize=["merge_rows", "kv_heads", "group", "has_lse"])
 def merge_splits(
     out, lse, partial_out, partial_lse, merges, merge_rows, kv_heads, group, has_lse,
-    DV: tl.constexpr, ROWS: tl.constexpr, SPLITS: tl.constexpr, CHANNELS: tl.constexpr,
+    DV: tl.constexpr, ROWS: tl.constexpr, SPLITS: tl.constexpr, CHANNELS: tl.constexpr, EARLY: tl.constexpr,
 ):  # fmt: skip
     """Join the partial results of ROWS split rows, for one KV head and CHANNELS channels."""
     merge = merges + tl.minimum(tl.program_id(0) * ROWS + tl.arange(0, ROWS), merge_rows - 1) * 4
     row, first, stride, splits = tl.load(merge), tl.load(merge + 1), tl.load(merge + 2), tl.load(merge + 3)
+    await_inputs(EARLY)
     head = tl.program_id(1)
     channel = tl.program_id(2) * CHANNELS + tl.arange(0, CHANNELS)
     peak, total = tl.full([ROWS], LOWEST, tl.float32), tl.zeros([ROWS], tl.float32)

@@ -1,7 +1,7 @@
 """The operations beside attention. Each is a plain function with the contract that `trueup check --op` tests."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 from torch import Tensor
@@ -20,3 +20,6 @@ class Ops:
     cache_write: Callable[..., None] = portable.cache_write
     merge_states: Callable[..., Any] = portable.merge_states
     sample: Callable[..., Tensor] = portable.sample
+    # Kernels that do several of the above in one launch, keyed by those functions in order, so that replacing one of
+    # them takes its fusions out of use. Each returns every result on the way, for the trace. See `kernels/ops.py`.
+    fusions: Mapping[tuple[Callable[..., Any], ...], Callable[..., Any]] = field(default_factory=dict, hash=False)

@@ -6,7 +6,7 @@ from torch.nn import functional
 
 from trueup_engine.ops.packing import PackedWeight
 
-_SAMPLING_BLOCK = 256
+SAMPLING_BLOCK = 256
 
 
 def rmsnorm(
@@ -54,13 +54,17 @@ def rope(
 def gated_activation(x: Tensor, activation: str = "silu") -> Tensor:
     """activation(first half) * second half of x [tokens, 2 * width], in float32, rounded once."""
     gate, up = x.chunk(2, -1)
+    require_activation(activation)
     if activation == "silu":
         opened = functional.silu(gate.float())
-    elif activation in ("gelu", "gelu_tanh"):
-        opened = functional.gelu(gate.float(), approximate="none" if activation == "gelu" else "tanh")
     else:
-        raise ValueError(f"unknown activation {activation!r}: choose silu, gelu or gelu_tanh")
+        opened = functional.gelu(gate.float(), approximate="none" if activation == "gelu" else "tanh")
     return opened.mul_(up).to(x.dtype)
+
+
+def require_activation(activation: str) -> None:
+    if activation not in ("silu", "gelu", "gelu_tanh"):
+        raise ValueError(f"unknown activation {activation!r}: choose silu, gelu or gelu_tanh")
 
 
 def linear(
@@ -124,19 +128,26 @@ def sample(
     None for a filter says that no row uses it, which spares the sort without asking the device.
     """
     largest, greedy = logits.max(-1, keepdim=True)
-    drawing = temperature > 0
-    weights = (logits - largest).div_(temperature.clamp(min=1e-30).where(drawing, 1)[:, None]).exp_()
+    weights = kept_weights(logits - largest, temperature, top_k, top_p, min_p)
+    # Drawing a block and then a token in it needs a few hundred random numbers a row, not one per token.
+    blocks = functional.pad(weights, (0, -weights.shape[1] % SAMPLING_BLOCK)).unflatten(1, (-1, SAMPLING_BLOCK))
+    waits = _exponentials(seeds, SAMPLING_BLOCK + blocks.shape[1])
+    block = (blocks.sum(-1) / waits[:, SAMPLING_BLOCK:]).argmax(-1)
+    inside = blocks.take_along_dim(block[:, None, None], 1)[:, 0]
+    drawn = block * SAMPLING_BLOCK + (inside / waits[:, :SAMPLING_BLOCK]).argmax(-1)
+    return torch.where(temperature > 0, drawn, greedy[:, 0])
+
+
+def kept_weights(
+    gaps: Tensor, temperature: Tensor, top_k: Tensor | None, top_p: Tensor | None, min_p: Tensor | None
+) -> Tensor:
+    """Turns logits less their row's largest, in place, into unnormalised chances: 0 for what a filter drops."""
+    weights = gaps.div_(temperature.clamp(min=1e-30).where(temperature > 0, 1)[:, None]).exp_()
     if top_k is not None or top_p is not None:
         weights.masked_fill_(weights < _least_kept(weights, top_k, top_p), 0)
     if min_p is not None:
         weights.masked_fill_(weights < min_p[:, None], 0)
-    # Drawing a block and then a token in it needs a few hundred random numbers a row, not one per token.
-    blocks = functional.pad(weights, (0, -weights.shape[1] % _SAMPLING_BLOCK)).unflatten(1, (-1, _SAMPLING_BLOCK))
-    waits = _exponentials(seeds, _SAMPLING_BLOCK + blocks.shape[1])
-    block = (blocks.sum(-1) / waits[:, _SAMPLING_BLOCK:]).argmax(-1)
-    inside = blocks.take_along_dim(block[:, None, None], 1)[:, 0]
-    drawn = block * _SAMPLING_BLOCK + (inside / waits[:, :_SAMPLING_BLOCK]).argmax(-1)
-    return torch.where(drawing, drawn, greedy[:, 0])
+    return weights
 
 
 def _least_kept(weights: Tensor, top_k: Tensor | None, top_p: Tensor | None) -> Tensor:

@@ -1,0 +1,86 @@
+"""Each fusion of the Triton backend: every result on its way is within budget, given the one before. Usage: DEVICE."""
+
+import itertools
+import sys
+
+import numpy as np
+import torch
+
+from trueup.budgets.gated_activation import expected_gated_activation
+from trueup.budgets.linear import expected_linear
+from trueup.budgets.rmsnorm import expected_rmsnorm, expected_sum
+from trueup.budgets.rope import expected_rope
+from trueup_engine.kernels import ops
+from trueup_engine.ops import portable
+
+DEVICE = torch.device(sys.argv[1])
+DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
+
+
+def normal(name, *shape):
+    return torch.randn(shape).to(DEVICE, DTYPES[name])
+
+
+def host(tensor):
+    return None if tensor is None else tensor.float().cpu().numpy()
+
+
+def require(expected, actual):
+    assert expected.used(host(actual).astype(np.float64)).max() <= 1
+
+
+def check_projections(name, outputs, inputs, activation, extras):
+    weight, bias = normal(name, outputs, inputs) / 16, normal(name, outputs) if extras else None
+    x, gains, residual = normal(name, 1, inputs), normal(name, inputs), normal(name, 1, inputs) if extras else None
+    arguments = (x, residual, gains, 0.1, weight, bias)
+    *gating, gated = ops.norm_linear_activation(*arguments, activation)
+    for normed, total, out in (ops.norm_linear(*arguments), gating):
+        require(expected_rmsnorm(host(x), host(gains), 0.1, host(residual), dtype=name), normed)
+        require(expected_linear(host(normed), host(weight), host(bias), dtype=name), out)
+        if extras:
+            require(expected_sum(host(x), host(residual), dtype=name), total)
+    require(expected_gated_activation(host(out), activation, dtype=name), gated)
+
+
+def check_store(name, kv_dtype, tokens, heads, d, with_norms):
+    qkv, norms = normal(name, tokens, sum(heads), d) * 3, [(normal(name, d), 0.1) for _ in range(2 * with_norms)]
+    positions, slots = torch.randint(100_000, [tokens], device=DEVICE), torch.randperm(45, device=DEVICE)[:tokens]
+    inv_freq = (1e4 ** -(torch.arange(d // 2) / (d // 2))).to(DEVICE)
+    scale = torch.rand(heads[1], device=DEVICE) + 0.5 if kv_dtype else None
+    ours, theirs = torch.ones(2, 2, 9, 5, heads[1], d, device=DEVICE).to(kv_dtype or qkv.dtype)
+    normed, turned = ops.norm_rope_write(qkv, norms, positions, inv_freq, 1.25, ours.unbind(), slots, scale)
+    raw, before, after = (part.split(heads, 1) for part in (qkv, normed if with_norms else qkv, turned))
+    for (gains, eps), x, out in zip(norms, raw, before, strict=False):
+        require(expected_rmsnorm(host(x), host(gains), eps, dtype=name), out)
+    answers = expected_rope(*map(host, before[:2]), positions.cpu().numpy(), host(inv_freq), factor=1.25, dtype=name)
+    for answer, out in zip(answers, after, strict=False):
+        require(answer, out)
+    portable.cache_write(after[1], raw[2], *theirs, slots, scale, scale)
+    assert torch.equal(ours.float(), theirs.float())
+
+
+def check_scores(vocab, penalty):
+    raw = normal("fp32", 12, vocab) * 4
+    raw[0, 1], raw[1, vocab // 2], raw[2], raw[3], raw[4:6, 2:] = (
+        torch.nan,
+        torch.inf,
+        -torch.inf,
+        torch.nan,
+        -torch.inf,
+    )
+    logits = raw - torch.rand_like(raw) * penalty if penalty else raw
+    temperature, seeds = torch.tensor([0.0, 0.7, 2.0] * 4, device=DEVICE), torch.arange(-6, 6, device=DEVICE) << 60
+    tokens, logprobs = ops.sample_and_score(raw, logits, temperature, None, None, None, seeds)
+    assert ((tokens >= 0) & (tokens < vocab)).all(), "the next step looks these up before the host has seen them"
+    assert torch.equal(tokens[4:], portable.sample(logits, temperature, None, None, None, seeds)[4:])
+    torch.testing.assert_close(logprobs, raw.log_softmax(-1).gather(1, tokens[:, None])[:, 0], equal_nan=True)
+
+
+torch.manual_seed(0)
+for dtype in DTYPES:
+    for shape in ((262, 1024, "silu", True), (34, 4104, "gelu_tanh", True), (6, 72, "gelu", False)):
+        check_projections(dtype, *shape)
+    check_store(dtype, None, 37, [6, 2, 2], 128, True)
+    check_store(dtype, torch.float8_e5m2, 1, [3, 3, 3], 80, dtype != "fp16")
+for sizes in itertools.product((7, 50_257), (0, 3)):
+    check_scores(*sizes)

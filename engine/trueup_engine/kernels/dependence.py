@@ -1,0 +1,26 @@
+"""Programmatic dependent launch: a kernel starts while earlier ones run, and waits before it reads their results."""
+
+# Triton reads annotations as instructions.
+# mypy: disable-error-code="no-untyped-def"
+import triton
+import triton.language as tl
+from triton.language.extra import cuda
+
+
+@triton.jit
+def await_inputs(EARLY: tl.constexpr):
+    """Every program must call this before it stores anything, or loads what a kernel of this package wrote.
+
+    A kernel then ends only after all those before it, so waiting for the last one is waiting for all.
+    """
+    if EARLY:
+        cuda.gdc_wait()
+        cuda.gdc_launch_dependents()
+
+
+@triton.jit
+def prefetch(places):
+    """Into the L2 cache, which is coherent, so it may come before `await_inputs`. Not for the interpreter."""
+    tl.inline_asm_elementwise(
+        "prefetch.global.L2 [$1]; mov.u32 $0, 0;", "=r,l", [places.to(tl.int64)], tl.int32, is_pure=False, pack=1
+    )
