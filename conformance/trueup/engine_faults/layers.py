@@ -57,7 +57,7 @@ def _with_pass(part: str, edit: Callable[[Pass, int], Pass]) -> Plant:
     return plant
 
 
-def _with_op(part: str, **ops: Callable[..., Any]) -> Plant:
+def _with_op(part: str, **ops: Any) -> Plant:
     return _with_pass(part, lambda run, _: replace(run, ops=replace(run.ops, **ops)))
 
 
