@@ -25,6 +25,12 @@ def test_a_device_outranks_emulation_which_outranks_not_running(item):
     assert merged(device, item(hardware="cuda", ran="emulated", group="sinks"))[1] == "ok+emu 30%"
 
 
+def test_an_item_that_no_run_could_run_counts_once(item):
+    reasons = ("no cuda device", "the library is not installed")
+    report, _ = merged(*(item(hardware="cuda", cases=0, reason=reason) for reason in reasons))
+    assert report.matrix.not_run() == [(reasons[1], 1)]
+
+
 def test_a_pass_on_the_device_hides_no_failure_or_error(item):
     report, label = merged(item(), item(ran="emulated", failing=[1]))
     assert (report.status, label) == (1, "FAIL emu")

@@ -8,7 +8,7 @@ import numpy as np
 from safetensors.numpy import load_file, save_file
 
 from trueup.budgets.model import Formats
-from trueup.errors import Unavailable
+from trueup.errors import CannotRun, Unavailable
 from trueup.harness.subject import Subject
 from trueup.harness.targets import load_target
 from trueup.invariance import Setup
@@ -35,7 +35,10 @@ class Rig:
         folder = self._folder / f"{window}-{exact}"
         if not folder.exists():
             settings = {"rms_norm_eps": 1e-30} if exact else {}
-            write_tiny("qwen2", folder, 0, sliding_window=window, tie_word_embeddings=False, **settings)
+            try:
+                write_tiny("qwen2", folder, 0, sliding_window=window, tie_word_embeddings=False, **settings)
+            except OSError as error:  # or it would be taken for a fault of the engine
+                raise CannotRun(f"cannot write a checkpoint to test with: {error}") from None
             (folder / "tokenizer.json").unlink()
             if exact:
                 _make_exact(folder / "model.safetensors")

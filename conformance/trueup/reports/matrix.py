@@ -51,7 +51,11 @@ def outranking(results: Iterable[Result]) -> list[Result]:
     kept: list[Result] = []
     for same in grouped(results, lambda result: (result.cell, result.suite, result.group)).values():
         best = min(map(place, same), key=PLACES.index)
-        kept += (result for result in same if place(result) == best or result.verdict in ("fail", "error"))
+        shown = [result for result in same if place(result) == best or result.verdict in ("fail", "error")]
+        if all(state(result) == "not run" for result in shown):
+            # Counted once, with the reason from a machine that has the hardware, if there is one.
+            shown = [min(shown, key=lambda result: result.reason == f"no {result.hardware} device")]
+        kept += shown
     return kept
 
 
