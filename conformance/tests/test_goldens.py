@@ -138,6 +138,7 @@ def test_a_crash_fails_one_target_and_the_next_still_runs(tmp_path):
 
 def test_beside_an_npu_the_ascend_backends_are_left_out_on_the_cpu(monkeypatch):
     monkeypatch.setattr("trueup.stand_in.device_count", lambda _: 1)
+    monkeypatch.setattr("trueup.harness.kernel.prepare_process", str)  # it would switch on Triton's interpreter
     with pytest.raises(Unavailable, match="--device npu"):
         judging.judge_set(Request("rmsnorm", "ascend"))
 
