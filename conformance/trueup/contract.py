@@ -117,6 +117,9 @@ class Problem(ABC):
         """The share of its budget that each element uses. Override it where many answers are right."""
         return {name: expected.used(outputs[name]) for name, expected in self.expected(precision).items()}
 
+    def passes(self, outputs: Outputs, precision: Precision) -> bool:
+        return all(share.max(initial=0) <= 1 for share in self.used(outputs, precision).values())
+
     def locate(self, output: str, index: tuple[int, ...]) -> str:
         """An element's place in the user's terms."""
         return f"{output}{list(index)}"

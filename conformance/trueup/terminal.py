@@ -5,8 +5,8 @@ import textwrap
 from rich.console import Console
 from rich.text import Text
 
-from trueup.reports.words import one_line, printable
 from trueup.results import Result
+from trueup.words import counted, one_line, printable
 
 
 def print_result(console: Console, result: Result) -> None:
@@ -42,7 +42,7 @@ def _coverage(result: Result) -> str:
     judged = [record for record in result.records if record.verdict in ("pass", "fail")]
     failed = sum(record.verdict == "fail" for record in judged)
     place = f"emulated on {result.hardware}" if result.ran == "emulated" else f"on {result.hardware}"
-    cases = f"{len(judged):,} case{'s' * (len(judged) > 1)}"
+    cases = counted(len(judged), "case")
     parts = [f"{cases} in {result.dtype.replace(',', ', ')} {place}, {result.seconds:.1f} s"]
     if result.suite == "attention":
         parts.append(f"up to {max(record.size for record in judged):,} keys")

@@ -69,11 +69,7 @@ def _judge(kernel: Kernel, trial: Trial) -> Outcome:
     diagnosis = None
     with suppress(Declined, Breach):  # a probe is another call, which the kernel may refuse
         diagnosis = problem.diagnose(outputs, precision, lambda probe: kernel.outputs(probe, precision))
-    fitting = (
-        extra
-        for extra in DECLARABLE
-        if all(shares.max(initial=0) <= 1 for shares in problem.used(outputs, precision | {extra}).values())
-    )
+    fitting = (extra for extra in DECLARABLE if problem.passes(outputs, precision | {extra}))
     return replace(outcome, diagnosis=diagnosis, fits=next(fitting, None), picture=picture(used[name]))
 
 

@@ -6,7 +6,7 @@ from trueup.invariance.rig import Rig
 from trueup.invariance.shadow import DeviceLost, RecordingBackend, Row, ShadowPool
 from trueup.invariance.violations import Violation
 from trueup.invariance.workloads import UNIFORM, window_pages
-from trueup.reports.words import counted
+from trueup.words import counted
 from trueup_engine import CacheCorrupt, Completion, StepTrace, Trace
 
 EVENTS = ("a prefix hit", "a preemption", "an eviction", "an abort", "a failed step", "a padded replay")

@@ -11,10 +11,10 @@ from trueup.invariance.properties import Property
 from trueup.invariance.rig import Rig
 from trueup.invariance.violations import Violation, engine_errors
 from trueup.invariance.workloads import Workload
-from trueup.reports.words import counted
 from trueup.verifying.end_to_end import compare
 from trueup.verifying.rounded import rounded_model
 from trueup.verifying.workload import Transcript
+from trueup.words import counted
 from trueup_engine import Completion
 
 _POISONED = "not finite, as after reading a free slot or a padding row"

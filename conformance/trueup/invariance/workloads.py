@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from trueup.reports.words import counted
+from trueup.words import counted
 
 PROMPT_TOKENS = range(256)
 # At this temperature all weights are exactly 1. A token then depends on its seed alone, and rounding cannot fork a run.

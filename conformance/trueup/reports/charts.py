@@ -6,8 +6,8 @@ from itertools import groupby
 from typing import NamedTuple
 
 from trueup.reports.matrix import DTYPES, column, grouped, in_dtype_order
-from trueup.reports.words import share
 from trueup.results import SINGLE_RANK, Result
+from trueup.words import share
 
 WIDTH, HEIGHT = 340, 200
 LEFT, RIGHT, OVER, TOP, BOTTOM = 40, 326, 12, 34, 164  # failures sit at OVER, and the whole budget at TOP

@@ -8,9 +8,9 @@ from typing import NamedTuple
 from trueup.errors import CannotRun
 from trueup.reports.drift import Change, grown_errors, slowdowns
 from trueup.reports.matrix import PLACES, explanation, grouped, headline, outranking, place
-from trueup.reports.words import cell_name, counted, some
 from trueup.result_files import Run
 from trueup.results import Result
+from trueup.words import cell_name, counted, some
 
 VARYING_GROUPS = ("search", "")  # their cases depend on the seed; those of a `trueup check` on its speed too
 

@@ -7,9 +7,9 @@ from statistics import median, quantiles
 from typing import NamedTuple
 
 from trueup.reports.matrix import column, grouped
-from trueup.reports.words import cell_name, counted, share, some
 from trueup.result_files import Run
 from trueup.results import Result
+from trueup.words import cell_name, counted, share, some
 
 MOVED_BY, MOVED_AT_LEAST = 1.05, 0.002  # a ratio, and a share of the budget
 SIGMAS = 3.5  # of the sign test: one comparison in 4,000 would reach this if cases moved at random

@@ -5,8 +5,8 @@ from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
 from trueup.reports.matrix import explanation, grouped, state
 from trueup.reports.report import Report
-from trueup.reports.words import cell_name, one_line, printable
 from trueup.results import Result
+from trueup.words import cell_name, one_line, printable
 
 
 def render(report: Report) -> bytes:

@@ -5,8 +5,8 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from trueup.reports.matrix import Matrix, alike, braced, explanation, folded
 from trueup.reports.report import Report
-from trueup.reports.words import cell_name, counted, one_line, some
 from trueup.results import Result
+from trueup.words import cell_name, counted, one_line, some
 
 MOST_ENTRIES, MOST_ROWS = 10, 80
 LONGEST = 60_000  # GitHub refuses a comment of more than 65,536 characters

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple, TypeVar
 
-from trueup.reports.words import cell_name, share, some
 from trueup.results import SINGLE_RANK, Result, fixed_known_failures, unmet_requirements
+from trueup.words import cell_name, share, some
 
 T = TypeVar("T")
 K = TypeVar("K", bound=Hashable)

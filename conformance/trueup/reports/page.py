@@ -5,7 +5,8 @@ from typing import Any
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
-from trueup.reports import charts, words
+from trueup import words
+from trueup.reports import charts
 from trueup.reports.matrix import braced, explanation, folded, state
 from trueup.reports.report import Report, run_name
 

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 from trueup.reports.comparison import Section, compare
 from trueup.reports.matrix import Matrix, alike, grouped
-from trueup.reports.words import counted, some
 from trueup.result_files import Run
 from trueup.result_schema import parse_shard
 from trueup.results import Result, run_status
+from trueup.words import counted, some
 
 VERDICTS = ("Conforms", "Does not conform", "No verdict")  # by exit status
 

@@ -11,8 +11,8 @@ from rich.text import Text
 
 from trueup.reports.matrix import Matrix, braced, folded, headline
 from trueup.reports.report import Report
-from trueup.reports.words import cell_name, counted, one_line, some
 from trueup.results import Result
+from trueup.words import cell_name, counted, one_line, some
 
 MOST_LINES = 8  # under one heading
 STYLES = MappingProxyType(

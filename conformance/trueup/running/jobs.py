@@ -1,6 +1,5 @@
 """A job is one pytest item: one group of one suite in one cell."""
 
-from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -35,7 +34,3 @@ class Job:
             dtype=cell.dtype,
             layout=cell.layout,
         )
-
-
-# Given the matrix's cells, the jobs of a test function. It runs at collection, so it should not import torch.
-JobSource = Callable[[Iterable[Cell], Settings], Iterable[Job]]

@@ -49,6 +49,8 @@ class Recorder:
             raise CannotRun(reason)
 
     def parametrize(self, metafunc: pytest.Metafunc, source: Any) -> None:
+        """`source(cells, settings)` gives a test's jobs. It runs at collection, so it should not import torch."""
+
         def parameters() -> Iterator[Any]:
             for job in source(self.matrix.cells, self.settings):
                 labels = (job.cell.hardware, job.cell.target, job.cell.dtype, job.suite)

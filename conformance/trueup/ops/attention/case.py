@@ -8,6 +8,7 @@ from typing import Any, ClassVar, Self
 
 from trueup.contract import Case
 from trueup.dtypes import ARITHMETIC, FP8
+from trueup.words import counted
 
 Request = tuple[int, int]  # new tokens, keys
 MAX_ELEMENTS = 1 << 30
@@ -288,10 +289,6 @@ class AttentionCase(Case):
             requests = tuple((new, 2 * keys + 70) for new, keys in self.requests)
             return replace(other, requests=requests, copies=self.copies + 1)
         return other if self.after == "contents" else None
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def _lower(size: int, least: int) -> Iterator[int]:

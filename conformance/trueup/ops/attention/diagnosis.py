@@ -28,7 +28,7 @@ def diagnose(problem: AttentionProblem, outputs: Outputs, precision: Precision, 
         return "the kernel keeps state between calls: the same call is right when it comes first"
     for name, cause in _CAUSES:
         plain = replace(problem.case, **{name: getattr(AttentionCase, name)})
-        if plain != problem.case and _passes(AttentionProblem(plain), precision, call):
+        if plain != problem.case and (probe := AttentionProblem(plain)).passes(call(probe), precision):
             return cause
     # Where the output is made of small weights, several known mistakes also bring it to about 0.
     small_weights = problem.case.scores in ("dominant", "staircase")
@@ -39,15 +39,11 @@ def diagnose(problem: AttentionProblem, outputs: Outputs, precision: Precision, 
     if mistakes or keys:
         mistake = f"the kernel {' or '.join(mistakes[:2])}" if mistakes else None
         return ": ".join(filter(None, (mistake, keys)))
-    if all(used.max() <= 1 for used in problem.used(outputs, frozenset(DECLARABLE)).values()):
+    if problem.passes(outputs, frozenset(DECLARABLE)):
         return None  # rounding can explain it, and the harness says which
     if not small_weights and (flushed := flushed_weights(problem, call)):
         return flushed
     return misweighted_keys(problem, outputs, precision, call) or _symptom(problem, outputs, precision)
-
-
-def _passes(problem: AttentionProblem, precision: Precision, call: Call) -> bool:
-    return all(used.max() <= 1 for used in problem.used(call(problem), precision).values())
 
 
 def _matches(problem: AttentionProblem, outputs: Outputs, precision: Precision, among: list[str] | None) -> list[str]:
@@ -80,7 +76,7 @@ def _matching_mistakes(problem: AttentionProblem, outputs: Outputs, precision: P
     )
     larger = AttentionProblem(replace(problem.case, requests=requests, seed=problem.case.seed + 1))
     larger_outputs = call(larger)
-    if all(used.max() <= 1 for used in larger.used(larger_outputs, precision).values()):
+    if larger.passes(larger_outputs, precision):
         return mistakes
     return _matches(larger, larger_outputs, precision, mistakes)
 

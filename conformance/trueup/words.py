@@ -1,4 +1,4 @@
-"""Wording that every report shares."""
+"""Wording that findings and reports share."""
 
 import re
 from collections.abc import Sequence
