@@ -78,6 +78,7 @@ class Engine:
         prefix_cache: bool = True,
         graphs: bool | None = None,
         graph_tokens: int = 1,
+        deterministic: bool = False,
         trace: Trace | Callable[[StepTrace], None] | None = None,
     ) -> None:
         if speculate is not None:
@@ -88,7 +89,7 @@ class Engine:
         )
         self.device = options.choose_device(device)
         on_gpu = self.device.type != "cpu"
-        backends = options.choose_backends(backend, self.device)
+        backends = options.choose_backends(backend, self.device, deterministic=deterministic)
         page_size = page_size or max(each.preferred_page_size for each in backends)
 
         config = read_json(locate(path, weights=False) / "config.json")

@@ -55,9 +55,14 @@ def choose_dtype(spelling: str | torch.dtype, *, for_cache: bool = False) -> tor
 
 
 def choose_backends(
-    choice: BackendChoice | tuple[BackendChoice, BackendChoice], device: torch.device
+    choice: BackendChoice | tuple[BackendChoice, BackendChoice], device: torch.device, *, deterministic: bool = False
 ) -> tuple[Backend, Backend]:
     """The backends for prefill and for decode."""
+    if deterministic:
+        if isinstance(choice, tuple | list):
+            raise BadOption("deterministic mode needs one backend for prefill and decode, not a pair")
+        backend = _choose_backend(choice or ("triton" if device.type == "cuda" else None), device).deterministic()
+        return backend, backend
     if not isinstance(choice, tuple | list):
         backend = _choose_backend(choice, device)
         return backend, backend

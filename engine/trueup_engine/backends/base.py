@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from trueup_engine.errors import BadOption
 from trueup_engine.graphs import Graphs, HostArguments, graphs_for
 from trueup_engine.ops import Ops
 
@@ -94,6 +95,10 @@ class Backend(ABC):
     def graphs(self, device: torch.device) -> Graphs:
         """What captures `run`."""
         return graphs_for(device)
+
+    def deterministic(self) -> "Backend":
+        """A backend whose result for a row is bitwise the same, however the rows are batched, chunked or cached."""
+        raise BadOption(f"backend {self.name} has no deterministic mode; torch and triton have")
 
     def host_arguments(self, plan: Any) -> HostArguments | None:
         """What a graph must be told before it replays `run` on this plan. None if this step cannot be replayed."""

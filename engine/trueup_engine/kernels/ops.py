@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from trueup_engine.discovery import gathered
 from trueup_engine.kernels import interpreter, launch_options, load
 from trueup_engine.ops import Ops, portable
 
@@ -241,4 +242,5 @@ TRITON_OPS = Ops(
         (rmsnorm, rope, cache_write): norm_rope_write,
         (sample,): sample_and_score,
     },
+    **gathered("trueup_engine.kernels.launchers", "KERNELS"),
 )
