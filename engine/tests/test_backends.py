@@ -19,7 +19,9 @@ from trueup_engine.backends import (
     portable,
 )
 from trueup_engine.backends.flash import TritonBackend
+from trueup_engine.backends.sharing import shared_spans
 from trueup_engine.backends.tiling import Chip
+from trueup_engine.backends.visibility import enumerate_runs
 
 CPU = torch.device("cpu")
 SPEC = AttentionSpec(8, 2, 64, 64, 16, torch.bfloat16, torch.bfloat16, CPU, 0.125)
@@ -27,7 +29,7 @@ H100 = TritonBackend(Chip(132, 232448))
 
 
 def ragged(q_lens, kv_lens, tokens=None, columns=4096):
-    table = np.broadcast_to(np.zeros(1, np.int32), (len(q_lens), columns))
+    table = np.arange(len(q_lens) * columns, dtype=np.int32).reshape(-1, columns)
     return Ragged(np.int32(q_lens), np.int32(kv_lens), table, int(sum(q_lens)) if tokens is None else tokens)
 
 
@@ -84,8 +86,31 @@ def test_bad_input_is_named(backend):
         assert len(backend.unsupported(replace(SPEC, **changes))) == 1
 
 
+def assert_each_key_is_read_once(plan, batch, group):
+    """From its own request's pages, and into a partial result that its own row's merge reads."""
+    owners = enumerate_runs(batch.q_lens * group)[0]
+    highs = np.repeat(plan.highs.numpy(), group)[: len(owners)]
+    keys_read, writers = np.zeros_like(highs), np.full(len(plan.partial_out), -1)
+    for launch in plan.launches:
+        for request, first, count, start, stop, _, piece, split, _ in launch.items[launch.items[:, 2] > 0].tolist():
+            rows = np.arange(first, first + count)
+            if piece >= 0:
+                rows, partials = plan.pieces[piece : piece + count].numpy().T
+                size = launch.tiling.segment
+                for segment in range((stop - 1) // size - start // size + 1 if size else 1):
+                    assert (writers[partials + split + segment] == -1).all()
+                    writers[partials + split + segment] = rows
+                pages = batch.page_table[:, start // 16 : -(-stop // 16)]
+                assert (pages[np.unique(owners[rows])] == pages[request]).all()
+            keys_read[rows] += (highs[rows].clip(max=stop) - start).clip(min=0)
+    assert np.array_equal(keys_read, highs)
+    rows, _, counts = plan.merges.numpy().T
+    assert np.array_equal(writers[writers >= 0], np.repeat(rows, counts))
+
+
+@pytest.mark.parametrize("backend", [H100, H100.deterministic()], ids=["fast", "deterministic"])
 @pytest.mark.parametrize(("q_heads", "kv_heads"), [(32, 8), (7, 1), (128, 1), (40, 40)])
-def test_static_work_fits_its_buffers_and_covers_each_key_once(q_heads, kv_heads):
+def test_static_work_fits_its_buffers_and_covers_each_key_once(backend, q_heads, kv_heads):
     spec, rng = replace(SPEC, q_heads=q_heads, kv_heads=kv_heads), np.random.default_rng(0)
     for requests, tokens, columns in [(1, 1, 4096), (70, 70, 512), (600, 600, 9), (5, 300, 4096), (40, 90, 20)]:
         buffers = Buffers(CPU, static=True)
@@ -94,14 +119,28 @@ def test_static_work_fits_its_buffers_and_covers_each_key_once(q_heads, kv_heads
                 rng.choice([tokens, tokens // 2]), rng.dirichlet([rng.choice([0.1, 9])] * requests)
             )
             kv_lens = q_lens + (rng.random(requests) ** rng.choice([0, 1, 9]) * (columns * 16 - q_lens)).astype(int)
-            plan = H100.plan(spec, ragged(q_lens, kv_lens, tokens, columns), buffers)
-            highs = np.repeat(plan.highs.numpy(), q_heads // kv_heads)
-            keys_read = np.zeros_like(highs)
-            for launch in plan.launches:
-                for _, first, rows, start, stop, _, partial, *_ in launch.items.tolist():
-                    keys_read[first : first + rows] += (highs[first : first + rows].clip(max=stop) - start).clip(min=0)
-                    assert partial + rows <= len(launch.partial_out) or partial < 0
-            assert np.array_equal(keys_read, highs)
+            batch = ragged(q_lens, kv_lens, tokens, columns)
+            for request in range(1, rng.choice([1, requests, requests])):  # a random tree of prefixes
+                pages = rng.integers(columns + 1)
+                batch.page_table[request, :pages] = batch.page_table[rng.integers(request), :pages]
+            assert_each_key_is_read_once(backend.plan(spec, batch, buffers), batch, q_heads // kv_heads)
+
+
+def test_shared_prefixes_are_found_in_any_order_of_requests():
+    table = ragged([1] * 12, [1] * 12, columns=200).page_table
+    table[:9, :100], table[:4, 100:150], table[9:11, :3] = table[0, :100], table[0, 100:150], table[9, :3]
+    shareable, order = np.array([3200] * 8 + [0] + [3200] * 3), np.random.default_rng(0).permutation(12)
+    spans = shared_spans(table[order], 16, shareable[order], reads=lambda requests: 1)
+    found = [(sorted(order[span.requests]), span.start, span.stop) for span in spans]
+    assert found == [(list(range(8)), 0, 1600), (list(range(4)), 1600, 2400)]
+
+
+@pytest.mark.parametrize("static", [False, True])
+def test_a_prefix_of_many_requests_is_read_once_for_each_wide_tile(static):
+    batch = ragged([1] * 64, [8192 + 100] * 64, columns=1024)
+    batch.page_table[:, :512] = batch.page_table[0, :512]
+    items = torch.cat([launch.items for launch in H100.plan(SPEC, batch, Buffers(CPU, static=static)).launches])
+    assert (items[:, 4] - items[:, 3]).sum() == 2 * 8192 + 64 * 100
 
 
 def test_one_long_request_is_spread_over_the_chip():

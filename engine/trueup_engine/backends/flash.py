@@ -11,23 +11,28 @@ from torch import Tensor
 
 from trueup_engine import kernels
 from trueup_engine.backends.base import AttentionSpec, Backend, Buffers, Ragged
-from trueup_engine.backends.tiling import Chip, Tiling, gpu_tilings, interpreter_tiling, operand_dtype, power_of_two
+from trueup_engine.backends.sharing import LEAST_KEYS, LEVELS, Span, shared_spans
+from trueup_engine.backends.tiling import (
+    Chip,
+    Tiling,
+    gpu_tilings,
+    interpreter_tiling,
+    invariant_tiling,
+    operand_dtype,
+    power_of_two,
+)
 from trueup_engine.backends.visibility import Visibility, outside_contract
-from trueup_engine.backends.work import Work
-from trueup_engine.kernels.ops import TRITON_OPS
+from trueup_engine.backends.work import Share, Work
+from trueup_engine.kernels.ops import DETERMINISTIC_OPS, TRITON_OPS
 
 WIDEST_HEAD = 1024
+WIDE_FROM = 128
 
 
 @dataclass(frozen=True)
 class Launch:
-    """The requests that share a tiling. `Work` describes the tables."""
-
     tiling: Tiling
-    items: Tensor
-    merges: Tensor
-    partial_out: Tensor  # float32 [partial rows, kv_heads, dv]
-    partial_lse: Tensor  # float32 [partial rows, kv_heads], in base 2
+    items: Tensor  # `Work` describes this table, the pieces and the merges
 
 
 @dataclass(frozen=True)
@@ -39,6 +44,10 @@ class FlashPlan:
     lows: Tensor  # [tokens]; see `Visibility`
     highs: Tensor
     launches: Sequence[Launch]
+    pieces: Tensor
+    merges: Tensor
+    partial_out: Tensor  # float32 [partial results, kv_heads, dv]
+    partial_lse: Tensor  # float32 [partial results, kv_heads], in base 2
 
 
 class TritonBackend(Backend):
@@ -47,9 +56,16 @@ class TritonBackend(Backend):
     plans_ahead = True
     ops = TRITON_OPS
 
-    def __init__(self, chip: Chip | None = None) -> None:
-        """Tiles suit the device that each layer is on, unless `chip` names another."""
+    def __init__(self, chip: Chip | None = None, *, invariant: bool = False) -> None:
+        """Tiles suit the device that each layer is on, unless `chip` names another. For `invariant`, see below."""
         self.chip = chip
+        self.invariant = invariant
+
+    def deterministic(self) -> "TritonBackend":
+        """It has one tiling, sums keys in segments at fixed positions, and reads a shared prefix for each request."""
+        backend = TritonBackend(self.chip, invariant=True)
+        backend.ops = DETERMINISTIC_OPS
+        return backend
 
     def _chip(self, spec: AttentionSpec) -> Chip | None:
         return self.chip or (Chip.of(spec.device) if spec.device.type == "cuda" else None)
@@ -68,10 +84,10 @@ class TritonBackend(Backend):
     def plan(self, spec: AttentionSpec, batch: Ragged, buffers: Buffers) -> FlashPlan:
         seen = Visibility.of(spec, batch)
         chip = self._chip(spec)
-        shares = _share_out(spec, chip, batch, seen, buffers.static)
+        tilings, work = _share_out(spec, chip, batch, seen, buffers.static, self.invariant)
 
         # One upload for all the tables, each on a 16-byte boundary.
-        tables = [seen.low, seen.high] + [table for _, work in shares for table in (work.items, work.merges)]
+        tables = [seen.low, seen.high, work.pieces, work.merges, *work.items]
         sizes = [batch.tokens] * 2 + [table.size for table in tables[2:]]
         ends = [0, *accumulate(-(-size // 4) * 4 for size in sizes)]
         packed = np.zeros(ends[-1], np.int32)
@@ -79,18 +95,17 @@ class TritonBackend(Backend):
             packed[start : start + table.size] = table.ravel()
         uploaded = buffers.upload("work", packed)
         lows, highs, *parts = (uploaded[start : start + size] for start, size in zip(ends, sizes, strict=False))
+        pieces, merges, *items = (part.view(table.shape) for part, table in zip(parts, tables[2:], strict=True))
 
-        # Launches follow one another, so they share their scratch.
-        partial_shape = (max([1] + [work.partial_rows for _, work in shares]), spec.kv_heads)
+        partial_shape = (max(1, work.partials), spec.kv_heads)
         partial_out = buffers.scratch("partial_out", (*partial_shape, spec.dv), torch.float32)
         partial_lse = buffers.scratch("partial_lse", partial_shape, torch.float32)
-        launches = [
-            Launch(tiling, items.view(work.items.shape), merges.view(work.merges.shape), partial_out, partial_lse)
-            for (tiling, work), items, merges in zip(shares, parts[::2], parts[1::2], strict=True)
-        ]
+        launches = list(map(Launch, tilings, items))
         tree_mask = None if batch.tree_mask is None else buffers.upload("tree_mask", batch.tree_mask.view(np.uint8))
         page_table = buffers.upload("page_table", batch.page_table)
-        return FlashPlan(spec, chip, page_table, tree_mask, lows, highs, launches)
+        return FlashPlan(
+            spec, chip, page_table, tree_mask, lows, highs, launches, pieces, merges, partial_out, partial_lse
+        )
 
     def run(
         self,
@@ -112,14 +127,15 @@ class TritonBackend(Backend):
         page_shift = (spec.page_size - 1).bit_length()
         page_magic = -(-(1 << 31 + page_shift) // spec.page_size)  # exact for dividends below 2^31
         per_head, options = (sinks, k_scale, v_scale), kernels.launch_options(q.device)
+        absent = plan.partial_lse  # an absent tensor is a flag and a stand-in, not one more compiled variant
+        results = (out, absent if lse is None else lse, plan.partial_out, plan.partial_lse)
         for launch in plan.launches:
             v_in_k = aliased and spec.dv % launch.tiling.part == 0
             tiling = launch.tiling.fitted(spec, plan.chip, v_in_k) if plan.chip else launch.tiling
-            absent = launch.partial_lse  # an absent tensor is a flag and a stand-in, not one more compiled variant
-            results = (out, absent if lse is None else lse, launch.partial_out, launch.partial_lse)
             attention.attend[(launch.items.shape[0] * spec.kv_heads,)](
                 q, k_cache, v_cache, *results,
-                launch.items, plan.lows, plan.highs, plan.page_table, plan.tree_mask,
+                launch.items, plan.pieces if len(plan.pieces) else launch.items,
+                plan.lows, plan.highs, plan.page_table, plan.tree_mask,
                 *(absent if tensor is None else tensor.contiguous() for tensor in per_head),
                 *q.stride(),
                 k_strides[0] // unit, k_strides[1] // unit, *k_strides[2:],
@@ -132,56 +148,82 @@ class TritonBackend(Backend):
                 CAPPED=spec.softcap is not None, TREE=plan.tree_mask is not None,
                 UNIT=unit, OFFSET=attention.tl.uint32 if reach < unit << 32 else attention.tl.int64,
                 SAME_STRIDES=k_strides == v_strides, V_IN_K=v_in_k,
-                ROWS=tiling.rows, KEYS=tiling.keys, PART=tiling.part, APART=tiling.apart,
+                ROWS=tiling.rows, KEYS=tiling.keys, PART=tiling.part, APART=tiling.apart, SEGMENT=tiling.segment,
                 num_warps=tiling.warps, num_stages=tiling.stages, maxnreg=tiling.registers, **options,
             )  # fmt: skip
-            if merges := launch.merges.shape[0]:
-                rows, splits, channels = _merge_block(spec, plan.chip, tiling)
-                attention.merge_splits[(-(-merges // rows), spec.kv_heads, -(-spec.dv // channels))](
-                    *results, launch.merges, merges, spec.kv_heads, group, int(lse is not None),
-                    DV=spec.dv, ROWS=rows, SPLITS=splits, CHANNELS=channels, **options,
-                )  # fmt: skip
+        if merges := len(plan.merges):
+            rows, splits, channels, warps = _merge_block(spec, plan)
+            attention.merge_splits[(-(-merges // rows), spec.kv_heads, -(-spec.dv // channels))](
+                *results, plan.merges, merges, spec.kv_heads, group, int(lse is not None),
+                DV=spec.dv, ROWS=rows, SPLITS=splits, CHANNELS=channels, IN_ORDER=self.invariant,
+                num_warps=warps, **options,
+            )  # fmt: skip
         return out, lse
 
 
-def _merge_block(spec: AttentionSpec, chip: Chip | None, tiling: Tiling) -> tuple[int, int, int]:
-    """Rows, splits and channels for one program. Narrow tiles leave few rows, in many splits."""
-    if chip is None:
-        return tiling.rows, 4, power_of_two(spec.dv)
-    return (1, 32, 128) if tiling.rows == 16 else (16, 4, 128)
+def _merge_block(spec: AttentionSpec, plan: FlashPlan) -> tuple[int, int, int, int]:
+    """Rows, splits, channels and warps for one program. Few rows come in many splits."""
+    if plan.chip is None:
+        return min(power_of_two(len(plan.merges)), 128), 4, power_of_two(spec.dv), 4
+    few = len(plan.merges) * spec.kv_heads * spec.dv <= 128 * 4 * plan.chip.multiprocessors
+    return (1, 32, 128, 4) if few else (4, 8, 128, 4)
 
 
 def _share_out(
-    spec: AttentionSpec, chip: Chip | None, batch: Ragged, seen: Visibility, static: bool
-) -> list[tuple[Tiling, Work]]:
-    """The work of each launch. If `static`, the tilings and the tables' sizes follow from shapes alone."""
+    spec: AttentionSpec, chip: Chip | None, batch: Ragged, seen: Visibility, static: bool, invariant: bool
+) -> tuple[list[Tiling], Work]:
+    """The launches and their work. If `static`, the tilings and the tables' sizes follow from shapes alone."""
     group = spec.q_heads // spec.kv_heads
     requests, all_rows = min(len(batch.q_lens), batch.tokens), batch.tokens * group
-    if not requests:
-        return []
     request_rows = batch.q_lens.astype(np.int64) * group
-    most_keys = batch.page_table.shape[1] * spec.page_size if static else int(batch.kv_lens.max())
-    if chip is None:
+    most_keys = batch.page_table.shape[1] * spec.page_size if static else int(batch.kv_lens.max(initial=0))
+    if invariant:
+        narrow = wide = invariant_tiling(spec, chip)
+    elif chip is None:
         narrow = interpreter_tiling(spec, group, most_keys)
-        wide = interpreter_tiling(spec, all_rows if static else int(request_rows.max()), most_keys)
+        wide = interpreter_tiling(spec, all_rows if static else int(request_rows.max(initial=0)), most_keys)
     else:
         narrow, wide = gpu_tilings(spec, chip)
+    if group > narrow.rows:
+        narrow = wide
 
-    # Either tiling can run any request, so a graph whose shapes suggest decoding leaves out the wide one.
-    if narrow == wide or group > narrow.rows:
-        classes = [(wide, request_rows)]
-    elif static and all_rows <= requests * narrow.rows:
-        classes = [(narrow, request_rows)]
-    else:
-        is_narrow = request_rows <= narrow.rows
-        classes = [(wide, request_rows * ~is_narrow), (narrow, request_rows * is_narrow)]
-    shares = []
-    for tiling, rows in classes:
-        if static or rows.any():
+    # Either tiling can run any request, so a graph whose shapes suggest decoding gives the wide one none.
+    all_narrow = narrow == wide or (static and all_rows <= requests * narrow.rows)
+    is_narrow = request_rows <= (all_rows if all_narrow else narrow.rows)
+    may_share = not invariant and requests > 1 and most_keys > LEAST_KEYS
+    sharing_rows = min(all_rows, requests * narrow.rows) * may_share
+    # A span with more rows than this goes to wide tiles.
+    most_narrow = max(narrow.rows, wide.rows // 2)
+    if narrow == wide or (all_narrow and all_rows < WIDE_FROM):
+        most_narrow = all_rows
+
+    def tiling_of(sharers: np.ndarray) -> Tiling:
+        return narrow if request_rows[sharers].sum() <= most_narrow else wide
+
+    spans: list[Span] = []
+    if may_share:
+        shareable = seen.open_prefix(batch) * (request_rows <= narrow.rows)
+        spans = shared_spans(
+            batch.page_table,
+            spec.page_size,
+            shareable,
+            lambda sharers: -(-int(request_rows[sharers].sum()) // tiling_of(sharers).rows),
+        )
+
+    shares, most_tiles = [], []
+    for tiling in dict.fromkeys((wide, narrow)):
+        rows = request_rows * (is_narrow if tiling == narrow else ~is_narrow)
+        own_spans = [span for span in spans if tiling_of(span.requests) == tiling]
+        tiles = (all_rows + requests * (tiling.rows - math.gcd(group, tiling.rows))) // tiling.rows
+        if tiling == narrow:
+            tiles += LEVELS * sharing_rows // tiling.rows + requests // 2 * may_share
+        else:
+            tiles = tiles * (not all_narrow) + LEVELS * (sharing_rows // (most_narrow + 1))
+        if tiles if static else own_spans or rows.any():
             lanes = max(1, tiling.programs * (chip.multiprocessors if chip else 1) // spec.kv_heads)
-            work = Work.of(batch, seen, rows, group, tiling, lanes)
-            if static:
-                tiles = (all_rows + requests * (tiling.rows - math.gcd(group, tiling.rows))) // tiling.rows
-                work = work.padded(tiles, all_rows, most_keys, tiling, lanes)
-            shares.append((tiling, work))
-    return shares
+            shares.append(Share(tiling, lanes, rows, own_spans))
+            most_tiles.append(tiles)
+    work = Work.of(batch, seen, group, shares)
+    if static:
+        work = work.padded(shares, most_tiles, all_rows, sharing_rows, most_keys)
+    return [share.tiling for share in shares], work

@@ -37,6 +37,13 @@ class Tiling:
     # Triton divides chained products among warps by rows alone, so with fewer than 16 rows for each warp, it would
     # compute them twice. Summing the parts' products apart breaks the chain.
     apart: bool = False
+    # If set, each run of so many positions is summed alone and the sums are joined in order, whichever programs do it.
+    segment: int = 0
+
+    @property
+    def step(self) -> int:
+        """Keys are split at multiples of this."""
+        return self.segment or self.keys
 
     def fitted(self, spec: AttentionSpec, chip: Chip, v_in_k: bool) -> "Tiling":
         """With as many keys per block as shared memory holds. The work items stay valid."""
@@ -63,8 +70,10 @@ def _padded_width(width: int, part: int) -> int:
 
 
 def operand_dtype(spec: AttentionSpec) -> torch.dtype:
-    """A type that holds both queries and keys exactly."""
-    return spec.dtype if spec.kv_dtype.itemsize == 1 else torch.promote_types(spec.dtype, spec.kv_dtype)
+    """A type that holds both queries and keys. fp8 widens fastest to float16, and bfloat16 queries are scaled to fit."""
+    if spec.kv_dtype.itemsize == 1:
+        return torch.float32 if spec.dtype == torch.float32 else torch.float16
+    return torch.promote_types(spec.dtype, spec.kv_dtype)
 
 
 @cache
@@ -92,6 +101,17 @@ def gpu_tilings(spec: AttentionSpec, chip: Chip) -> tuple[Tiling, Tiling]:
     while wide.rows > 16 and (wide.rows * spec.dk * 2 > chip.shared_bytes / 3 or wide.rows * spec.dv > 1 << 15):
         wide = replace(wide, rows=wide.rows // 2)
     return narrow, wide
+
+
+@cache
+def invariant_tiling(spec: AttentionSpec, chip: Chip | None) -> Tiling:
+    """One for every batch, so that the same instructions compute a row wherever it stands."""
+    if chip is None:
+        return replace(interpreter_tiling(spec, 64, 128), least_keys=256, segment=256)
+    _, tiling = gpu_tilings(spec, chip)
+    if tiling.rows > 64:  # the least that Hopper's fastest products take; decoding stays bound by memory
+        tiling = replace(tiling, rows=64, warps=4, registers=None, programs=2 if max(spec.dk, spec.dv) <= 128 else 1)
+    return replace(tiling, least_keys=512, segment=512)
 
 
 def interpreter_tiling(spec: AttentionSpec, rows: int, keys: int) -> Tiling:

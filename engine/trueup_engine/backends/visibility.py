@@ -65,6 +65,13 @@ class Visibility:
         high = position + 1 if spec.causal else batch.kv_lens[request].astype(np.int64)
         return cls(batch.q_lens.cumsum() - batch.q_lens, prefix, low, high)
 
+    def open_prefix(self, batch: Ragged) -> np.ndarray:
+        """[requests]: the prefix if the request has queries and they all see the whole of it, and else 0."""
+        prefix = self.prefix * (batch.q_lens > 0)
+        if self.low.any():
+            prefix[np.repeat(np.arange(len(prefix)), batch.q_lens)[self.low > 0]] = 0
+        return prefix
+
     def key_span(
         self, batch: Ragged, request: np.ndarray, first: np.ndarray, last: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray]:

@@ -1,99 +1,187 @@
-"""Cuts a ragged batch into work items of about equal size: a tile of one request's rows against a span of its keys."""
+"""Cuts a ragged batch into work items of about equal size: a tile of rows against a span of their keys."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
+from typing import NamedTuple
 
 import numpy as np
 
 from trueup_engine.backends.base import Ragged
+from trueup_engine.backends.sharing import LEVELS, Span
 from trueup_engine.backends.tiling import Tiling
 from trueup_engine.backends.visibility import Visibility, enumerate_runs
 
 _FEW_TILES = 64
+# A tile reads all of its rows' keys, or those left after shared spans, or one such span for rows of several requests.
+_WHOLE, _REST, _SHARED = range(3)
+
+
+class Share(NamedTuple):
+    """What one launch does."""
+
+    tiling: Tiling
+    lanes: int  # how many items the chip runs at once
+    request_rows: np.ndarray  # 0 for the requests that it leaves out
+    spans: Sequence[Span]
 
 
 @dataclass(frozen=True)
 class Work:
-    # [items, 9]: request, first row, rows, first key, end of keys, prefix, first partial row (-1 if the tile is not
-    # split), split, the request's first token. An item of zeros does nothing.
-    items: np.ndarray
-    # [split rows, 4]: row, its first partial row, the step to its next one, splits. Zeros do nothing.
+    # For each launch, [items, 9]: request, first row, rows, first key, end of keys, prefix, first piece (-1 if the item
+    # gives final results), its place among its pieces' partial results, the request's first token. Zeros do nothing.
+    items: Sequence[np.ndarray]
+    # [pieces, 2]: row, its first partial result. A piece is one row of a tile whose results must be merged.
+    pieces: np.ndarray
+    # [merged rows, 3]: row, its first partial result, how many it has. Zeros do nothing.
     merges: np.ndarray
-    partial_rows: int
+    partials: int
 
     @classmethod
-    def of(
-        cls, batch: Ragged, seen: Visibility, request_rows: np.ndarray, group: int, tiling: Tiling, lanes: int
-    ) -> "Work":
-        """`request_rows` is 0 for requests to leave out. `lanes` is how many items the chip runs at once."""
-        request, nth = enumerate_runs(-(-request_rows // tiling.rows))
-        first_token = seen.first_token[request]
-        first_row = first_token * group + nth * tiling.rows
-        rows = np.minimum(request_rows[request] - nth * tiling.rows, tiling.rows)
-        start, stop = seen.key_span(batch, request, first_row // group, (first_row + rows - 1) // group)
+    def of(cls, batch: Ragged, seen: Visibility, group: int, shares: Sequence[Share]) -> "Work":
+        spans = [span for share in shares for span in share.spans]
+        covered = np.zeros(len(batch.q_lens), np.int64)
+        for span in spans:
+            covered[span.requests] = np.maximum(covered[span.requests], span.stop)
+        gathered = np.zeros(0, np.int64)
+        tables, bounds = [], []
+        for share in shares:
+            tiles = _own_tiles(batch, seen, group, share, covered)
+            if share.spans:
+                shared_tiles, rows = _shared_tiles(batch, seen, group, share, len(gathered))
+                tiles, gathered = np.hstack([tiles, shared_tiles]), np.append(gathered, rows)
+            bounds.append(tiles[3:5].copy())
+            if share.tiling.segment:
+                tiles[3] -= tiles[3] % share.tiling.segment
+            tiles[4] = -((tiles[3] - tiles[4]) // share.tiling.step)
+            tables.append((tiles.tobytes(), share.tiling, share.lanes))
 
-        blocks = -((start - stop) // tiling.keys)
-        tiles = np.array([request, first_row, rows, start, blocks, first_token], np.int64)
-        cut = _cut_again if len(request) <= _FEW_TILES else _cut
-        tile, whole_blocks = cut(tiles.tobytes(), tiling.keys, tiling.least_keys, lanes)
-        items = whole_blocks.items.copy()
-        items[:, 4], items[:, 5] = np.minimum(items[:, 4], stop[tile]), seen.prefix[items[:, 0]]
-        return cls(items, whole_blocks.merges, whole_blocks.partial_rows)
+        cut = _cut_again if len(batch.q_lens) <= _FEW_TILES and batch.tokens <= _FEW_TILES else _cut
+        owners, whole_steps = cut(tuple(tables), gathered.tobytes())
+        launches = [items.copy() for items in whole_steps.items]
+        for items, tile, (start, stop) in zip(launches, owners, bounds, strict=True):
+            items[:, 3], items[:, 4] = np.maximum(items[:, 3], start[tile]), np.minimum(items[:, 4], stop[tile])
+            items[:, 5] = seen.prefix[items[:, 0]]
+        return cls(launches, whole_steps.pieces, whole_steps.merges, whole_steps.partials)
 
-    def padded(self, tiles: int, rows: int, keys: int, tiling: Tiling, lanes: int) -> "Work":
-        """In the sizes that any batch of at most so many tiles, rows and keys per request could need."""
-        most_splits = -(-keys // tiling.keys) // (tiling.least_keys // tiling.keys)
-        if most_splits < 2:
-            return Work(_padded(self.items, tiles), self.merges, 0)
-        split_items = min(lanes * (1 if tiles <= lanes else 2), tiles * most_splits)
-        return Work(
-            _padded(self.items, min(tiles + split_items, tiles * most_splits)),
-            _padded(self.merges, min(rows, split_items // 2 * tiling.rows)),
-            min(split_items * min(rows, tiling.rows), rows * most_splits),
-        )
+    def padded(self, shares: Sequence[Share], tiles: Sequence[int], rows: int, sharing_rows: int, keys: int) -> "Work":
+        """In the sizes that any batch could need, with at most so many tiles in each launch, and keys per request."""
+        launches = []
+        split_rows = split_partials = 0
+        for items, (tiling, lanes, *_), most_tiles in zip(self.items, shares, tiles, strict=True):
+            steps = -(-keys // tiling.step)
+            most_splits = max(1, steps // (tiling.least_keys // tiling.step))
+            split_items = min(lanes * (1 if most_tiles <= lanes else 2), most_tiles * most_splits) * (most_splits > 1)
+            launches.append(_padded(items, min(most_tiles + split_items, most_tiles * most_splits)))
+            split_rows += split_items // 2 * tiling.rows
+            if tiling.segment:
+                split_partials += min(_most_segment_partials(tiling, lanes), rows * steps) * (most_splits > 1)
+            else:
+                split_partials += min(
+                    split_items * min(rows, tiling.rows), (rows + LEVELS * sharing_rows) * most_splits
+                )
+        merged = min(rows, split_rows + sharing_rows)
+        pieces, partials = merged + LEVELS * sharing_rows, split_partials + (LEVELS + 1) * sharing_rows
+        return Work(launches, _padded(self.pieces, pieces), _padded(self.merges, merged), partials)
 
 
-def _cut(tiles: bytes, keys: int, least_keys: int, lanes: int) -> tuple[np.ndarray, Work]:
-    """Each item's tile, and the work in whole blocks of `keys`, without prefixes."""
-    request, first_row, rows, start, blocks, first_token = np.frombuffer(tiles, np.int64).reshape(6, -1)
-    blocks_per_split = -(-blocks // _splits(blocks, lanes, least_keys // keys))
-    splits = -(-blocks // blocks_per_split)
-    split_rows = np.where(splits > 1, rows, 0)
-    partial_end = np.cumsum(split_rows * splits)
-    partial_start = np.where(splits > 1, partial_end - split_rows * splits, -1)
+def _own_tiles(batch: Ragged, seen: Visibility, group: int, share: Share, covered: np.ndarray) -> np.ndarray:
+    """int64 [7, tiles]: request, first row, rows, first key, end of keys, the request's first token, kind."""
+    size = share.tiling.rows
+    request, nth = enumerate_runs(-(-share.request_rows // size))
+    first_token, shared_keys = seen.first_token[request], covered[request]
+    first_row = first_token * group + nth * size
+    rows = np.minimum(share.request_rows[request] - nth * size, size)
+    start, stop = seen.key_span(batch, request, first_row // group, (first_row + rows - 1) // group)
+    kind = np.where(shared_keys, _REST, _WHOLE)
+    return np.array([request, first_row, rows, np.maximum(start, shared_keys), stop, first_token, kind], np.int64)
 
-    tile, split = enumerate_runs(splits)
-    items = np.stack([request, first_row, rows, start, start, 0 * start, partial_start, splits, first_token])[:, tile]
-    span = blocks_per_split[tile] * keys
-    items[3] += split * span
-    items[4] = items[3] + span
-    items[6] += split * split_rows[tile]
-    items[7] = split
-    # Long items first, to leave no straggler; a request's items together, to find its keys in the L2 cache.
-    longest = np.zeros(request.max(initial=0) + 1, np.int64)
-    np.maximum.at(longest, request, blocks_per_split)
-    order = np.lexsort((-span, split, items[0], -longest[items[0]]))
 
-    owner, row = enumerate_runs(split_rows)
-    merges = np.stack([first_row[owner] + row, partial_start[owner] + row, rows[owner], splits[owner]], axis=1)
-    return tile[order], Work(items.T[order], merges, int(partial_end.max(initial=0)))
+def _shared_tiles(
+    batch: Ragged, seen: Visibility, group: int, share: Share, skip: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """Likewise, and the rows that they gather. A first row is an index into those, after `skip` others."""
+    size, requests = share.tiling.rows, np.concatenate([span.requests for span in share.spans])
+    counts, start, stop = np.array([(len(span.requests), span.start, span.stop) for span in share.spans]).T
+    request_rows, leaders = batch.q_lens[requests].astype(np.int64) * group, counts.cumsum() - counts
+    owner, row = enumerate_runs(request_rows)
+    span_rows = np.add.reduceat(request_rows, leaders)
+    span, nth = enumerate_runs(-(-span_rows // size))
+    request, first = requests[leaders][span], skip + (span_rows.cumsum() - span_rows)[span] + nth * size
+    rows, kind = np.minimum(span_rows[span] - nth * size, size), np.full(len(span), _SHARED)
+    tiles = np.array([request, first, rows, start[span], stop[span], seen.first_token[request], kind], np.int64)
+    return tiles, seen.first_token[requests[owner]] * group + row
+
+
+def _cut(launches: tuple[tuple[bytes, Tiling, int], ...], gathered: bytes) -> tuple[list[np.ndarray], Work]:
+    """Each item's tile, and the work in whole steps, without prefixes. The tiles count steps where their keys end."""
+    owners, tables = [], []
+    piece_rows = piece_partials = np.zeros(0, np.int64)
+    for tiles, tiling, lanes in launches:
+        request, first_row, rows, start, steps, first_token, kind = np.frombuffer(tiles, np.int64).reshape(7, -1)
+        wanted = _splits(steps, lanes, tiling.least_keys // tiling.step)
+        if tiling.segment:  # splitting changes no bit, so whatever would outgrow the scratch stays whole
+            longest_first = np.argsort(-steps, kind="stable")
+            needed = (rows * steps * (wanted > 1))[longest_first].cumsum()
+            wanted[longest_first[needed > _most_segment_partials(tiling, lanes)]] = 1
+        steps_per_split = -(-steps // wanted)
+        splits = -(-steps // steps_per_split)
+        pieces = rows * ((splits > 1) | (kind != _WHOLE))
+        first_piece = np.where(pieces, len(piece_rows) + pieces.cumsum() - pieces, -1)
+
+        tile, split = enumerate_runs(splits)
+        items = np.stack([request, first_row, rows, start, start, 0 * start, first_piece, splits, first_token])[:, tile]
+        span = steps_per_split[tile] * tiling.step
+        items[3] += split * span
+        items[4] = items[3] + span
+        items[7] = split * steps_per_split[tile] if tiling.segment else split
+        # Long items first, to leave no straggler; a request's items together, to find its keys in the L2 cache.
+        source = 2 * request + (kind == _SHARED)
+        longest = np.zeros(source.max(initial=0) + 1, np.int64)
+        np.maximum.at(longest, source, steps_per_split)
+        order = np.lexsort((-span, split, source[tile], -longest[source[tile]]))
+        owners.append(tile[order])
+        tables.append(items.T[order])
+
+        tile, row = enumerate_runs(pieces)
+        row += first_row[tile]
+        if gathered:
+            row[kind[tile] == _SHARED] = np.frombuffer(gathered, np.int64)[row[kind[tile] == _SHARED]]
+        piece_rows = np.append(piece_rows, row)
+        piece_partials = np.append(piece_partials, (steps if tiling.segment else splits)[tile])
+    return owners, Work(tables, *_laid_out(piece_rows, piece_partials))
 
 
 # While a few requests decode, the cut changes only when one of them starts a block, and the host sets the pace.
 _cut_again = lru_cache(maxsize=8)(_cut)
 
 
-def _splits(blocks: np.ndarray, lanes: int, least: int) -> np.ndarray:
+def _laid_out(rows: np.ndarray, partials: np.ndarray) -> tuple[np.ndarray, np.ndarray, int]:
+    """The pieces, the merges and the number of partial results, with each row's side by side."""
+    order = np.argsort(rows, kind="stable")
+    edges = np.append(0, partials[order].cumsum())
+    pieces = np.stack([rows, rows], axis=1)
+    pieces[order, 1] = edges[:-1]
+    leaders = np.flatnonzero(np.diff(rows[order], prepend=-1, append=-1))
+    merges = np.stack([rows[order[leaders[:-1]]], edges[leaders[:-1]], np.diff(edges[leaders])], axis=1)
+    return pieces, merges, int(edges[-1])
+
+
+def _splits(steps: np.ndarray, lanes: int, least: int) -> np.ndarray:
     """How many ways to split each tile. The split tiles make at most `lanes` items, and as many for the last wave.
 
     A tile gets one split for each whole share of the work that it holds; rounding up would start a wave that leaves
     most of the chip idle. If the tiles alone make such a wave, the shortest ones are split to fill it.
     """
-    splits = blocks * lanes // max(1, blocks.sum())
-    last_wave = np.argsort(blocks, kind="stable")[: len(blocks) % lanes]
-    if len(last_wave) and 2 * blocks[last_wave[-1]] > blocks.max():  # else it is too short to matter
-        splits[last_wave] = blocks[last_wave] * lanes // blocks[last_wave].sum()
-    return np.maximum(np.minimum(splits, blocks // least), 1)
+    splits = steps * lanes // max(1, steps.sum())
+    last_wave = np.argsort(steps, kind="stable")[: len(steps) % lanes]
+    if len(last_wave) and 2 * steps[last_wave[-1]] > steps.max():  # else it is too short to matter
+        splits[last_wave] = steps[last_wave] * lanes // steps[last_wave].sum()
+    return np.maximum(np.minimum(splits, steps // least), 1)
+
+
+def _most_segment_partials(tiling: Tiling, lanes: int) -> int:
+    return 2 * lanes * tiling.rows
 
 
 def _padded(table: np.ndarray, length: int) -> np.ndarray:
