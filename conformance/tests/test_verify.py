@@ -138,7 +138,7 @@ def test_a_fault_that_only_a_replayed_graph_has_is_seen_end_to_end():
 
 def test_a_hit_on_other_tokens_is_a_scheduling_fault():
     def ignore_tokens(engine):
-        engine.cache.page_tokens = lambda tokens, index: (index,)
+        engine.cache.page_key = lambda tokens, marks, index: (index,)
         submit = engine.submit
         engine.submit = lambda prompt, **settings: submit([len(prompt), *prompt[1:]], **settings)
 

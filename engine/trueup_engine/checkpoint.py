@@ -11,6 +11,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from trueup_engine.errors import BadCheckpoint
+from trueup_engine.groups import Share, Size
 
 _INDEX = "model.safetensors.index.json"
 _DESCRIPTIONS = (
@@ -87,23 +88,27 @@ class TensorFiles:
     def __contains__(self, name: str) -> bool:
         return name in self._files
 
-    def read(self, name: str, shape: Sequence[int]) -> Tensor:
+    def read(self, name: str, shape: Sequence[Size], dtype: torch.dtype | None = None) -> Tensor:
+        """Only the shares are read from the disk."""
+        shares, dtype = list(map(Share.of, shape)), dtype or self.dtype
         if name not in self._files:
             raise BadCheckpoint(f"tensor {name} is missing from the checkpoint")
         header = self._files[name].get_slice(name)
         if header.get_dtype() not in _FLOATS:
             raise BadCheckpoint(f"tensor {name} is {header.get_dtype()}: quantised weights are not implemented")
-        if header.get_shape() != list(shape):
-            raise BadCheckpoint(f"tensor {name} has shape {header.get_shape()}, but config.json implies {list(shape)}")
+        if header.get_shape() != (implied := [share.total for share in shares]):
+            raise BadCheckpoint(f"tensor {name} has shape {header.get_shape()}, but config.json implies {implied}")
         self._unread.discard(name)
-        tensor = self._files[name].get_tensor(name).to(self.device, self.dtype, copy=True)
-        if not torch.stack(tensor.aminmax()).isfinite().all():
-            raise BadCheckpoint(f"tensor {name} holds values that are not finite in {self.dtype}")
+        stored = header[tuple(slice(share.start, share.stop) for share in shares)]
+        tensor = stored.to(self.device, dtype, copy=True, memory_format=torch.contiguous_format)
+        if tensor.numel() and not torch.stack(tensor.aminmax()).isfinite().all():
+            raise BadCheckpoint(f"tensor {name} holds values that are not finite in {dtype}")
         return tensor
 
-    def refuse_surplus(self) -> None:
-        if self._unread:
-            names = ", ".join(sorted(self._unread)[:5]) + (", ..." if len(self._unread) > 5 else "")
+    def refuse_surplus(self, unused: tuple[str, ...] = ()) -> None:
+        """`unused` are prefixes of names that may stay unread."""
+        if surplus := sorted(name for name in self._unread if not name.startswith(unused)):
+            names = ", ".join(surplus[:5]) + (", ..." if len(surplus) > 5 else "")
             raise BadCheckpoint(f"surplus tensors, which the model in config.json does not use: {names}")
 
 

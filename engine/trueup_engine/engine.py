@@ -17,13 +17,12 @@ from trueup_engine.backends.fallback import cover, describe_fallback
 from trueup_engine.cache.integrity import check_cache
 from trueup_engine.cache.manager import CacheManager
 from trueup_engine.checkpoint import TensorFiles, locate, read_json
-from trueup_engine.errors import BadOption, BadRequest, EngineError
+from trueup_engine.errors import BadOption, BadRequest, EngineError, Unsupported
 from trueup_engine.families import parse_config
 from trueup_engine.intake import Intake, Prompt
-from trueup_engine.layers import Weights
 from trueup_engine.mesh import Mesh
 from trueup_engine.model import Model
-from trueup_engine.ops import portable
+from trueup_engine.ops import invariant, portable
 from trueup_engine.ops.packing import pack_weight
 from trueup_engine.options import BackendChoice
 from trueup_engine.overlap import HeadStart
@@ -31,12 +30,13 @@ from trueup_engine.params import SamplingParams
 from trueup_engine.replay import Replay
 from trueup_engine.replayed_draws import ReplayedDraws
 from trueup_engine.request import Completion, Request, Update
-from trueup_engine.runner import Runner, attention_spec
+from trueup_engine.runner import Runner
 from trueup_engine.sampling import Reading, read_out
-from trueup_engine.scheduler import MOST_LOGIT_ROWS, Scheduler
-from trueup_engine.spec import Retention
+from trueup_engine.scheduler import Scheduler
+from trueup_engine.spec import PartSpec, Storage
 from trueup_engine.step import Step
 from trueup_engine.trace import Recorder, StepTrace, Trace
+from trueup_engine.weights import Weights
 
 _DEFAULTS = SamplingParams()
 
@@ -54,7 +54,7 @@ class Stats:
     running: int
     waiting: int
     preemptions: int
-    pools: dict[str, PoolStats]  # "full", "window128", ...
+    pools: dict[str, PoolStats]  # "full", "window128", "recurrent", ...
 
 
 class Engine:
@@ -73,6 +73,7 @@ class Engine:
         *,
         pool_tokens: int | None = None,
         window_pool_tokens: int | None = None,
+        state_slots: int | None = None,
         step_tokens: int | None = None,
         max_requests: int = 256,
         prefix_cache: bool = True,
@@ -85,7 +86,10 @@ class Engine:
             raise BadOption(f"speculate={speculate!r}: speculative decoding is not implemented")
         options.require_positive(page_size=page_size, pool_tokens=pool_tokens, window_pool_tokens=window_pool_tokens)
         options.require_positive(
-            max_requests=max_requests or 0, graph_tokens=graph_tokens or 0, step_tokens=step_tokens
+            max_requests=max_requests or 0,
+            graph_tokens=graph_tokens or 0,
+            step_tokens=step_tokens,
+            state_slots=state_slots,
         )
         self.device = options.choose_device(device)
         on_gpu = self.device.type != "cpu"
@@ -99,7 +103,13 @@ class Engine:
         self.dtype = options.choose_dtype(dtype or (saved_dtype if on_gpu else "fp32"))
         self.kv_dtype = options.choose_dtype(kv_dtype or self.dtype, for_cache=True)
         self.fallbacks: dict[int, str] = {}  # the layers that a backend declined, and why
-        backends = self._with_fallbacks(backends, page_size)
+        if deterministic:
+            options.require_batch_invariant(self.spec)
+        storage = Storage(page_size, self.dtype, self.kv_dtype, self.device)
+        mixers = {layer: mixer for layer in self.mesh.layers if (mixer := self.spec.layers[layer].mixer)}
+        backends = self._with_fallbacks(backends, mixers, storage)
+        if deterministic and self.fallbacks:
+            raise Unsupported(f"deterministic mode cannot fall back on torch: {next(iter(self.fallbacks.values()))}")
         if graphs and on_gpu and not backends[1].capturable:
             name = "torch" if self.fallbacks else backends[1].name
             raise BadOption(f"graphs cannot be used: backend {name} cannot be captured")
@@ -107,15 +117,16 @@ class Engine:
         self.intake = Intake(self.folder, self.spec)
         self.trace = trace
 
-        # Only the portable `linear` is known to read packed weights.
-        packable = all(each.ops.linear is portable.linear for each in backends)
+        # Only the two portable `linear`s are known to read packed weights.
+        packable = all(each.ops.linear in (portable.linear, invariant.linear) for each in backends)
         files = TensorFiles(self.folder, self.device, self.dtype)
-        model = Model(Weights(files, self.spec, pack_weight if packable else lambda weight: weight), self.mesh)
+        model = Model(Weights(files, self.spec, storage, pack_weight if packable else lambda weight: weight), self.mesh)
         step_tokens = step_tokens or (8192 if on_gpu else 1024)
-        capacities = self._size_pools(page_size, step_tokens, max_requests, pool_tokens, window_pool_tokens)
-        self.cache = CacheManager(capacities, page_size, prefix_cache=prefix_cache)
+        limits = pools.Limits(step_tokens, max_requests, pool_tokens, window_pool_tokens, state_slots)
+        sizes = pools.choose_sizes(self.spec, mixers.values(), storage, limits)
+        self.cache = CacheManager(sizes.pages, page_size, prefix_cache=prefix_cache, state_slots=sizes.states)
         self.scheduler = Scheduler(self.cache, step_tokens, max_requests)
-        self.runner = Runner(model, backends, capacities, page_size, self.kv_dtype)
+        self.runner = Runner(model, mixers, backends, sizes)
         graphs = on_gpu and backends[1].capturable if graphs is None else graphs
         self.replay = Replay(self.runner, graph_tokens) if graphs else None
         self.overlap = backends[1].plans_ahead  # with graphs; may be changed between steps
@@ -205,10 +216,8 @@ class Engine:
         check_cache(self.cache, list(self.scheduler.running.values()))
 
     def stats(self) -> Stats:
-        groups, scheduler = self.cache.groups, self.scheduler
-        usage = {
-            str(group.retention): PoolStats(group.capacity, len(group.holders), len(group.idle)) for group in groups
-        }
+        scheduler = self.scheduler
+        usage = {pool.name: PoolStats(pool.capacity, len(pool.holders), len(pool.idle)) for pool in self.cache.pools}
         return Stats(self._steps, len(scheduler.running), len(scheduler.waiting), scheduler.preemptions, usage)
 
     def close(self) -> None:
@@ -228,11 +237,10 @@ class Engine:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _with_fallbacks(self, backends: tuple[Backend, Backend], page_size: int) -> tuple[Backend, Backend]:
-        specs = {
-            layer: attention_spec(self.spec.layers[layer].mixer, page_size, self.dtype, self.kv_dtype, self.device)
-            for layer in self.mesh.layers
-        }
+    def _with_fallbacks(
+        self, backends: tuple[Backend, Backend], mixers: Mapping[int, PartSpec], storage: Storage
+    ) -> tuple[Backend, Backend]:
+        specs = {layer: asked for layer, mixer in mixers.items() if (asked := mixer.attention_specs(storage))}
         covering = {}
         for backend in dict.fromkeys(backends):
             covering[backend], declined = cover(backend, specs)
@@ -240,27 +248,6 @@ class Engine:
                 self.fallbacks |= declined
                 logging.getLogger(__package__).warning(describe_fallback(backend.name, declined, len(specs)))
         return covering[backends[0]], covering[backends[1]]
-
-    def _size_pools(
-        self, page_size: int, step_tokens: int, max_requests: int, pool_tokens: int | None, window_tokens: int | None
-    ) -> dict[Retention, int]:
-        layers = [self.spec.layers[layer] for layer in self.mesh.layers]
-        costs = pools.page_bytes((layer.mixer.state for layer in layers), page_size, self.kv_dtype)
-        length = self.spec.context_length
-        asked = {key: (window_tokens if key.window else None) or pool_tokens for key in costs}
-        fixed = {key: -(-tokens // page_size) for key, tokens in asked.items() if tokens}
-        useful = {
-            key: max_requests * (min(key.window or length, length) // page_size + 2) + step_tokens // page_size
-            for key in costs
-        }
-        # Generous float32 sizes for the widest activations, and for logits with the sampler's copies of them.
-        widest = max(layer.mlp.width for layer in layers) + self.spec.hidden_size
-        working = 4 * (6 * step_tokens * widest + 4 * min(step_tokens, MOST_LOGIT_ROWS) * self.spec.vocab_size)
-        budget = pools.spare_bytes(self.device, working) - sum(pages * costs[key] for key, pages in fixed.items())
-        shared = pools.share_out(budget, {key: cost for key, cost in costs.items() if key not in fixed}, useful)
-        if min(shared.values(), default=1) < 1:
-            raise BadOption(f"{self.device} has no memory left for a KV pool; free some, or set pool_tokens")
-        return fixed | shared
 
     def _request(self, prompt: Prompt, params: SamplingParams, changes: dict[str, Any]) -> Request:
         if self._closed:

@@ -10,7 +10,8 @@ import torch
 from trueup_engine.backends import default_backend, load_backend
 from trueup_engine.backends.base import Backend
 from trueup_engine.backends.function import FunctionBackend
-from trueup_engine.errors import BadOption
+from trueup_engine.errors import BadOption, Unsupported
+from trueup_engine.spec import ModelSpec
 
 BackendChoice = str | Backend | Callable[..., Any] | None
 
@@ -90,3 +91,12 @@ def require_positive(**counts: int | None) -> None:
     for name, count in counts.items():
         if count is not None and (isinstance(count, bool) or not isinstance(count, Integral) or count < 1):
             raise BadOption(f"{name} must be a positive integer, not {count!r}")
+
+
+def require_batch_invariant(model: ModelSpec) -> None:
+    if model.quantisation:
+        raise Unsupported("deterministic mode is not implemented for quantised weights")
+    for index, layer in enumerate(model.layers):
+        for part in layer.parts:
+            if not part.batch_invariant:
+                raise Unsupported(f"deterministic mode is not implemented for {type(part).__name__}, in layer {index}")

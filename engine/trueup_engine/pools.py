@@ -3,7 +3,8 @@
 import math
 import mmap
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
@@ -12,11 +13,62 @@ from torch import Tensor
 
 from trueup_engine.cache.pages import SPARE_PAGES
 from trueup_engine.errors import BadOption
-from trueup_engine.spec import PagedState, Retention
+from trueup_engine.scheduler import MOST_LOGIT_ROWS
+from trueup_engine.spec import ModelSpec, PagedState, PartSpec, RecurrentState, Retention, Storage
 
 _CPU_SHARE = 0.25
 _GPU_SHARE = 0.8
 _CONTAINER_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"))
+_STATES_PER_REQUEST = 4  # the one read, the one written, one for a head start, and a snapshot
+
+Layout = list[tuple[tuple[int, ...], torch.dtype]]  # of one page or slot, in each of a layer's tensors
+
+
+@dataclass(frozen=True)
+class Sizes:
+    pages: Mapping[Retention, int]
+    states: int  # slots for recurrent state
+
+
+@dataclass(frozen=True)
+class Limits:
+    """`Engine`'s arguments of these names. None is as much as memory allows."""
+
+    step_tokens: int
+    max_requests: int
+    pool_tokens: int | None = None
+    window_pool_tokens: int | None = None
+    state_slots: int | None = None
+
+
+def choose_sizes(model: ModelSpec, mixers: Collection[PartSpec], storage: Storage, limits: Limits) -> Sizes:
+    """For a rank that holds these mixers, and has loaded its weights."""
+    page_size, length, step_tokens = storage.page_size, model.context_length, limits.step_tokens
+    costs: Counter[Retention] = Counter()
+    for mixer in mixers:
+        if paged := mixer.state:
+            costs[paged.retention] += _bytes(_page_layout(paged, storage))
+    # Generous float32 sizes for the widest activations, and for logits with the sampler's copies of them.
+    widest = max(part.widest for layer in model.layers for part in layer.parts) + model.hidden_size
+    working = 4 * (6 * step_tokens * widest + 4 * min(step_tokens, MOST_LOGIT_ROWS) * model.vocab_size)
+    budget, states = spare_bytes(storage.device, working), 0
+    if slot := sum(_bytes(_slot_layout(state, storage)) for mixer in mixers if (state := mixer.recurrent_state)):
+        states = limits.state_slots or min(_STATES_PER_REQUEST * limits.max_requests, budget // 2 // slot)
+        if states < 2:
+            raise BadOption(f"a recurrent model needs at least 2 state_slots, and {storage.device} gives {states}")
+        budget -= states * slot
+    costs = costs or Counter({Retention(): 1})  # a request's length is kept in pages, even if they hold nothing
+    asked = {key: (limits.window_pool_tokens if key.span else None) or limits.pool_tokens for key in costs}
+    fixed = {key: -(-tokens // page_size) for key, tokens in asked.items() if tokens}
+    useful = {
+        key: limits.max_requests * (min(key.span or length, length) // page_size + 2) + step_tokens // page_size
+        for key in costs
+    }
+    budget -= sum(pages * costs[key] for key, pages in fixed.items())
+    shared = share_out(budget, {key: cost for key, cost in costs.items() if key not in fixed}, useful)
+    if min(shared.values(), default=1) < 1:
+        raise BadOption(f"{storage.device} has no memory left for a KV pool; free some, or set pool_tokens")
+    return Sizes(fixed | shared, states)
 
 
 def spare_bytes(device: torch.device, working_bytes: int) -> int:
@@ -30,14 +82,6 @@ def spare_bytes(device: torch.device, working_bytes: int) -> int:
     return int(_CPU_SHARE * max(min([psutil.virtual_memory().available, *room]), 0))
 
 
-def page_bytes(states: Iterable[PagedState], page_size: int, dtype: torch.dtype) -> dict[Retention, int]:
-    """What one page of each retention group costs, over all of its layers."""
-    costs: Counter[Retention] = Counter()
-    for state in states:
-        costs[state.retention] += page_size * dtype.itemsize * sum(map(math.prod, state.shapes))
-    return dict(costs)
-
-
 def share_out(budget: int, costs: Mapping[Retention, int], useful: Mapping[Retention, int]) -> dict[Retention, int]:
     """As many pages for every group as the bytes allow, but none beyond what the group can use."""
     pages: dict[Retention, int] = {}
@@ -48,17 +92,39 @@ def share_out(budget: int, costs: Mapping[Retention, int], useful: Mapping[Reten
     return pages
 
 
-def allocate(state: PagedState, pages: int, page_size: int, dtype: torch.dtype, device: torch.device) -> list[Tensor]:
-    """One layer's caches, [pages, page_size, heads, width]. Zeroed, since some kernels multiply junk by zero."""
+def allocate(state: PagedState, pages: int, storage: Storage) -> list[Tensor]:
+    """One layer's caches. Zeroed, since some kernels multiply junk by zero."""
+    problem = f"a pool of {pages * storage.page_size} tokens does not fit on {storage.device}: lower pool_tokens"
+    return _zeros(pages, _page_layout(state, storage), storage.device, problem)
+
+
+def allocate_states(state: RecurrentState, slots: int, storage: Storage) -> list[Tensor]:
+    problem = f"{slots} recurrent states do not fit on {storage.device}: lower state_slots"
+    return _zeros(slots, _slot_layout(state, storage), storage.device, problem)
+
+
+def _page_layout(state: PagedState, storage: Storage) -> Layout:
+    by_dtype = (state.shapes, storage.kv_dtype), (state.unquantised, storage.dtype)
+    return [((storage.page_size, *shape), dtype) for shapes, dtype in by_dtype for shape in shapes]
+
+
+def _slot_layout(state: RecurrentState, storage: Storage) -> Layout:
+    return [(shape, storage.dtype) for shape in state.shapes] + [(shape, torch.float32) for shape in state.float32]
+
+
+def _bytes(layout: Layout) -> int:
+    return sum(math.prod(shape) * dtype.itemsize for shape, dtype in layout)
+
+
+def _zeros(count: int, layout: Layout, device: torch.device, problem: str) -> list[Tensor]:
+    def pool(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        if device.type != "cpu":
+            return torch.zeros(shape, dtype=dtype, device=device)
+        # An anonymous mapping reads as zeros, and takes memory only where it is written.
+        memory = mmap.mmap(-1, math.prod(shape) * dtype.itemsize, access=mmap.ACCESS_COPY)
+        return torch.frombuffer(memory, dtype=dtype).view(shape)
+
     try:
-        return [_zeros((SPARE_PAGES + pages, page_size, *shape), dtype, device) for shape in state.shapes]
+        return [pool((SPARE_PAGES + count, *shape), dtype) for shape, dtype in layout]
     except (OSError, OverflowError, torch.OutOfMemoryError) as error:
-        raise BadOption(f"a pool of {pages * page_size} tokens does not fit on {device}: lower pool_tokens") from error
-
-
-def _zeros(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
-    if device.type != "cpu":
-        return torch.zeros(shape, dtype=dtype, device=device)
-    # An anonymous mapping reads as zeros, and takes memory only where it is written.
-    memory = mmap.mmap(-1, math.prod(shape) * dtype.itemsize, access=mmap.ACCESS_COPY)
-    return torch.frombuffer(memory, dtype=dtype).view(shape)
+        raise BadOption(problem) from error

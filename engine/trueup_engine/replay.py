@@ -5,7 +5,7 @@ from functools import partial
 
 from torch import Tensor
 
-from trueup_engine.graphs import Graph, HostArguments
+from trueup_engine.graphs import Graph
 from trueup_engine.layers import Pass
 from trueup_engine.runner import Runner, StepBuffers
 from trueup_engine.step import Step
@@ -59,7 +59,7 @@ class Replay:
         current.feed(token_ids)
         if not current.backend.capturable:
             return model(replace(current, record=record))
-        if (arguments := _host_arguments(current)) is None:
+        if (arguments := self.runner.host_arguments(current)) is None:
             return self.runner.hidden(step, record, token_ids)
         if bucket.graph and record is None:
             return bucket.graph(arguments)
@@ -74,13 +74,3 @@ class Replay:
         pages = max(table.shape[1] for table in step.page_tables.values())
         requests, width = bucket_of(len(step.q_lens) + (not step.single_tokens), pages)
         return requests * (1 if step.single_tokens else self.most_tokens), requests, width
-
-
-def _host_arguments(run: Pass) -> HostArguments | None:
-    """In the order of the calls. Layers of different kinds may have different lengths."""
-    joined: HostArguments = []
-    for layer in sorted(run.layers):
-        if (arguments := run.backend.host_arguments(run.layers[layer].plan)) is None:
-            return None
-        joined += arguments
-    return joined

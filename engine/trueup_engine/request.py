@@ -9,6 +9,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
+from trueup_engine.cache.manager import NO_MARKS
 from trueup_engine.params import SamplingParams
 from trueup_engine.text import TextStream
 
@@ -73,6 +74,7 @@ class Request:
         self.params = params
         self.max_tokens = max_tokens
         self.seed = secrets.randbits(64) if params.seed is None else params.seed
+        self.marks = NO_MARKS
         self.cached_tokens = 0
         self.preemptions = 0
         # The first position whose logits are still wanted. A prefix hit must end before it.

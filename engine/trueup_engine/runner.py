@@ -4,37 +4,21 @@ import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from trueup_engine.backends.base import AttentionSpec, Backend, Buffers
+from trueup_engine import pools
+from trueup_engine.backends.base import Backend, Buffers
 from trueup_engine.errors import Unsupported
-from trueup_engine.layers import LayerInputs, Pass
+from trueup_engine.graphs import HostArguments
+from trueup_engine.layers import LayerInputs, Pass, Sequences
 from trueup_engine.model import Model
-from trueup_engine.pools import allocate
-from trueup_engine.spec import Retention, SoftmaxAttention
+from trueup_engine.spec import PartSpec, Retention
 from trueup_engine.step import Step
 from trueup_engine.trace import Recorder
-
-
-def attention_spec(
-    mixer: SoftmaxAttention, page_size: int, dtype: torch.dtype, kv_dtype: torch.dtype, device: torch.device
-) -> AttentionSpec:
-    return AttentionSpec(
-        q_heads=mixer.q_heads,
-        kv_heads=mixer.kv_heads,
-        dk=mixer.head_dim,
-        dv=mixer.head_dim,
-        page_size=page_size,
-        dtype=dtype,
-        kv_dtype=kv_dtype,
-        device=device,
-        scale=mixer.head_dim**-0.5,
-        window=mixer.window,
-        has_kv_scales=kv_dtype.itemsize == 1,
-    )
 
 
 def overflow_marks(hidden: Tensor) -> Tensor:
@@ -51,36 +35,33 @@ class StepBuffers:
     """Device memory for a step's inputs, and for each kind of layer's plan."""
 
     def __init__(self, device: torch.device, *, static: bool) -> None:
-        self.inputs = Buffers(device, static=static)
-        self.plans: dict[AttentionSpec, Buffers] = defaultdict(lambda: Buffers(device, static=static))
+        new = partial(Buffers, device, static=static)
+        self.inputs = new()
+        self.plans: dict[int, dict[str, Buffers]] = defaultdict(lambda: defaultdict(new))  # by the kind's first layer
 
 
 class Runner:
     def __init__(
-        self,
-        model: Model,
-        backends: tuple[Backend, Backend],
-        capacities: Mapping[Retention, int],
-        page_size: int,
-        kv_dtype: torch.dtype,
+        self, model: Model, mixers: Mapping[int, PartSpec], backends: tuple[Backend, Backend], sizes: pools.Sizes
     ) -> None:
-        self.model = model
+        """`mixers` are this rank's, by layer, with its own head counts."""
+        self.model, self.mixers, self.storage = model, mixers, model.storage
         self.prefill_backend, self.decode_backend = backends
-        self.device = model.embedding.device
+        self.device = model.storage.device
         self.caches: dict[int, list[Tensor]] = {}
-        self.kv_scales: dict[int, Tensor | None] = {}
-        self.kinds: dict[tuple[AttentionSpec, Retention], list[int]] = {}  # layers that share a plan
-        for layer in model.blocks:
-            mixer = model.spec.layers[layer].mixer
-            spec, state = attention_spec(mixer, page_size, model.embedding.dtype, kv_dtype, self.device), mixer.state
-            if (spec, state.retention) not in self.kinds:
-                for backend in backends:
-                    if reasons := backend.unsupported(spec):
-                        raise Unsupported(f"backend {backend.name} cannot run layer {layer}: {'; '.join(reasons)}")
-            self.kinds.setdefault((spec, state.retention), []).append(layer)
-            self.caches[layer] = allocate(state, capacities[state.retention], page_size, kv_dtype, self.device)
-            uncalibrated = torch.ones(spec.kv_heads, dtype=torch.float32, device=self.device)
-            self.kv_scales[layer] = uncalibrated if spec.has_kv_scales else None
+        self.retentions: dict[int, Retention] = {}
+        self.states: dict[int, list[Tensor]] = {}
+        kinds: dict[PartSpec, list[int]] = {}
+        for layer, mixer in mixers.items():
+            if paged := mixer.state:
+                if mixer not in kinds:
+                    self._require_support(layer, backends)
+                kinds.setdefault(mixer, []).append(layer)
+                self.retentions[layer] = paged.retention
+                self.caches[layer] = pools.allocate(paged, sizes.pages[paged.retention], self.storage)
+            if recurrent := mixer.recurrent_state:
+                self.states[layer] = pools.allocate_states(recurrent, sizes.states, self.storage)
+        self.kinds = list(kinds.values())  # layers that share a plan
 
     def backend_for(self, step: Step) -> Backend:
         return self.decode_backend if step.single_tokens else self.prefill_backend
@@ -89,17 +70,19 @@ class Runner:
         """All the host work of a step. It serves eager runs, capture and replay alike."""
         backend = self.backend_for(step)
         columns = [step.token_ids, step.positions, *map(step.slots, step.page_tables)]
-        aligned = np.zeros((len(columns), step.rows + step.rows % 2), np.int64)  # or kernels would compile twice
-        aligned[:, : step.rows] = columns
-        token_ids, positions, *by_pool = buffers.inputs.upload("rows", aligned).narrow(1, 0, step.rows).unbind()
+        token_ids, positions, *by_pool = _upload_each(buffers.inputs, "rows", columns)
         slots = dict(zip(step.page_tables, by_pool, strict=True))
         layers = {}
-        for (spec, retention), members in self.kinds.items():
-            plan = backend.plan(spec, step.ragged(retention, len(self.caches[members[0]][0])), buffers.plans[spec])
-            kind_slots = slots[retention]
+        for members in self.kinds:
+            first, retention = members[0], self.retentions[members[0]]
+            batch, kind_slots = step.ragged(retention, len(self.caches[first][0])), slots[retention]
+            plan = self.mixers[first].plan(self.storage, backend, batch, buffers.plans[first])
             for layer in members:
-                layers[layer] = LayerInputs(self.caches[layer], self.kv_scales[layer], kind_slots, plan)
-        return Pass(token_ids, positions, layers, backend, backend.ops)
+                layers[layer] = LayerInputs(self.caches[layer], kind_slots, plan)
+        sequences = None
+        if self.states and step.state_slots is not None:
+            sequences = Sequences(*_upload_each(buffers.inputs, "sequences", [step.q_lens, *step.state_slots.T]))
+        return Pass(token_ids, positions, layers, self.states, sequences, step.single_tokens, backend, backend.ops)
 
     def hidden(self, step: Step, record: Recorder | None, token_ids: Tensor | None = None) -> Tensor:
         """Store the step's keys, and return its last hidden state [rows, hidden]."""
@@ -107,10 +90,20 @@ class Runner:
         run.feed(token_ids)
         return self.model(replace(run, record=record))
 
+    def host_arguments(self, run: Pass) -> HostArguments | None:
+        """In the order of the calls. Layers of different kinds may have different lengths."""
+        joined: HostArguments = []
+        for layer in self.caches:
+            for plan in self.mixers[layer].backend_plans(run.layers[layer].plan):
+                if (arguments := run.backend.host_arguments(plan)) is None:
+                    return None
+                joined += arguments
+        return joined
+
     def clear(self, retention: Retention, pages: Sequence[int]) -> None:
         index = Buffers(self.device).upload("pages", np.array(pages, np.int64))
         for layer, caches in self.caches.items():
-            if self.model.spec.layers[layer].mixer.state.retention == retention:
+            if self.retentions[layer] == retention:
                 for cache in caches:
                     cache.view(torch.uint8).index_fill_(0, index, 0)
 
@@ -120,7 +113,22 @@ class Runner:
         if not len(rows):
             return torch.empty((0, self.model.spec.vocab_size), dtype=torch.float32, device=self.device)
         x = hidden[: step.rows] if len(rows) == step.rows else hidden[Buffers(self.device).upload("rows", rows)]
-        out = self.backend_for(step).ops.linear(x=x, weight=self.model.head, bias=None)
-        if record:
-            record(None, "head", {"x": x}, {"out": out}, rows)
-        return out.float()
+        return self.model.logits(x, self.backend_for(step).ops, record and partial(record, rows=rows)).float()
+
+    def head(self, hidden: Tensor) -> Tensor:
+        """The logits of all these rows of a decoding step, not widened. It can be captured."""
+        return self.model.logits(hidden, self.decode_backend.ops)
+
+    def _require_support(self, layer: int, backends: Sequence[Backend]) -> None:
+        for backend in backends:
+            for spec in self.mixers[layer].attention_specs(self.storage):
+                if reasons := backend.unsupported(spec):
+                    raise Unsupported(f"backend {backend.name} cannot run layer {layer}: {'; '.join(reasons)}")
+
+
+def _upload_each(buffers: Buffers, name: str, columns: Sequence[np.ndarray]) -> tuple[Tensor, ...]:
+    """In one copy, each on a 16-byte boundary, or kernels would compile twice."""
+    length = len(columns[0])
+    aligned = np.zeros((len(columns), length + -length % 4), columns[0].dtype)
+    aligned[:, :length] = columns
+    return buffers.upload(name, aligned).narrow(1, 0, length).unbind()

@@ -70,7 +70,7 @@ class Scheduler:
             if lease.computed + 1 < known or not request.max_tokens:
                 return None
             if known + 1 < request.prompt_length + request.max_tokens:
-                if self.cache.reserve(lease, 2) < 2:
+                if self.cache.reserve(lease, 2, steps=2) < 2:
                     return None
                 work.append((request_id, lease, 1, 1))
         return self._build(work, uncommitted=1) if work else None
@@ -91,7 +91,7 @@ class Scheduler:
         if not self.waiting or len(self.running) >= self.max_requests:
             return None
         request = next(iter(self.waiting.values()))
-        lease = self.cache.open(request.tokens, request.wanted_from)
+        lease = self.cache.open(request.tokens, request.wanted_from, request.marks)
         if lease is None:
             return None
         if not request.preemptions:
@@ -127,6 +127,7 @@ class Scheduler:
             for row, lease in enumerate(leases):
                 pages = lease.tables[group.index]
                 table[row, : len(pages)] = pages
+        states = [lease.states.slots[uncommitted : uncommitted + 2] for lease in leases if lease.states]
         return Step(
             request_ids=request_ids,
             token_ids=np.array(tokens, np.int64),
@@ -136,4 +137,5 @@ class Scheduler:
             logit_counts=np.array(scored, np.int32),
             page_tables=tables,
             page_size=self.cache.page_size,
+            state_slots=np.array(states, np.int32).reshape(-1, 2) if self.cache.states else None,
         )

@@ -7,6 +7,7 @@ import numpy as np
 
 from trueup_engine.backends.base import Ragged
 from trueup_engine.cache.pages import JUNK_PAGE, PADDING_PAGE
+from trueup_engine.cache.states import ZEROS
 from trueup_engine.spec import Retention
 
 
@@ -22,6 +23,7 @@ class Step:
     logit_counts: np.ndarray  # int32 [requests]: logits are wanted for this many of its last rows
     page_tables: Mapping[Retention, np.ndarray]  # int32 [requests, max_pages]
     page_size: int
+    state_slots: np.ndarray | None = None  # int32 [requests, 2]: the recurrent state that each reads, and writes
 
     @property
     def rows(self) -> int:
@@ -55,6 +57,7 @@ class Step:
     def pad(self, rows: int, requests: int, max_pages: int) -> "Step":
         """The same work in larger shapes. Padding requests have no queries and no keys."""
         tables = {key: _grown(table, (requests, max_pages), JUNK_PAGE) for key, table in self.page_tables.items()}
+        states = None if self.state_slots is None else _grown(self.state_slots, (requests, 2), (ZEROS, PADDING_PAGE))
         return replace(
             self,
             token_ids=_grown(self.token_ids, (rows,)),
@@ -63,6 +66,7 @@ class Step:
             kv_lens=_grown(self.kv_lens, (requests,)),
             logit_counts=_grown(self.logit_counts, (requests,)),
             page_tables=tables,
+            state_slots=states,
         )
 
 
@@ -73,7 +77,7 @@ def last_indices(ends: np.ndarray, counts: np.ndarray) -> np.ndarray:
     return starts + np.arange(len(starts), dtype=np.int64)
 
 
-def _grown(values: np.ndarray, shape: tuple[int, ...], fill: int = 0) -> np.ndarray:
+def _grown(values: np.ndarray, shape: tuple[int, ...], fill: int | tuple[int, ...] = 0) -> np.ndarray:
     if values.shape == shape:
         return values
     grown = np.full(shape, fill, values.dtype)

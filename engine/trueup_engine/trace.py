@@ -1,6 +1,6 @@
 """Records every operation's tensors, so that each can be checked on its own inputs. docs/engine.md lists them."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -9,6 +9,7 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor
 
+from trueup_engine.groups import Share
 from trueup_engine.step import Step
 
 
@@ -22,6 +23,8 @@ class OpRecord:
     outputs: dict[str, Tensor]
     request_ids: np.ndarray  # int64 [rows]
     positions: np.ndarray  # int64 [rows]
+    shares: Sequence[Share] = ()  # of each run of the outputs' second axis, where there are several runs
+    partial: bool = False  # the outputs are one rank's terms of a sum
 
 
 @dataclass(frozen=True)
@@ -62,6 +65,8 @@ class Recorder:
         inputs: Mapping[str, Tensor | None],
         outputs: Mapping[str, Tensor | None],
         rows: np.ndarray | None = None,  # the step's rows that the tensors hold, if not all
+        shares: Sequence[Share] = (),
+        partial: bool = False,
     ) -> None:
         if layer is not None and self._layers is not None and layer not in self._layers:
             return
@@ -76,7 +81,8 @@ class Recorder:
             }
 
         with torch.inference_mode(False):  # so that the copies are ordinary tensors
-            self.records.append(OpRecord(layer, op, copies(inputs), copies(outputs), request_ids, positions))
+            record = OpRecord(layer, op, copies(inputs), copies(outputs), request_ids, positions, shares, partial)
+            self.records.append(record)
 
 
 def _dump(trace: StepTrace, folder: Path) -> None:

@@ -9,7 +9,7 @@ import ml_dtypes  # noqa: F401  (gives NumPy the bfloat16 that safetensors asks 
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
-from trueup_reference.config import read_json
+from trueup_reference.config import Config, read_json
 from trueup_reference.errors import ModelError
 
 CONFIG, SINGLE, INDEX = "config.json", "model.safetensors", "model.safetensors.index.json"
@@ -65,6 +65,7 @@ class Tensors:
     """The tensors of a checkpoint, left on disk."""
 
     def __init__(self, path: str | Path) -> None:
+        Config(read_json(file_of(path, CONFIG))).refuse(quantization_config=None)
         self.shapes: dict[str, tuple[int, ...]] = {}
         self._files: dict[str, Path] = {}
         for file in _shards(path):
@@ -82,14 +83,18 @@ class Tensors:
             )
         self._files[name], self.shapes[name] = file, tuple(header.get_shape())
 
-    def require(self, shapes: Mapping[str, tuple[int, ...]]) -> None:
+    def require(self, shapes: Mapping[str, tuple[int, ...]], unused: tuple[str, ...] = ()) -> None:
         if missing := shapes.keys() - self.shapes.keys():
             raise ModelError(f"missing tensor: the config calls for {_some(missing)}")
-        if surplus := self.shapes.keys() - shapes.keys():
+        if surplus := [name for name in self.shapes.keys() - shapes.keys() if not name.startswith(unused)]:
             raise ModelError(f"surplus tensor: the config has no use for {_some(surplus)}")
         for name, shape in shapes.items():
             if self.shapes[name] != shape:
                 raise ModelError(f"tensor {name} has shape {self.shapes[name]}, but the config calls for {shape}")
+
+    def cache_scales(self, layer_prefix: str) -> tuple[float, float]:
+        """Of a layer's keys and values."""
+        return 1.0, 1.0
 
     def read(self, name: str, rows: slice = slice(None)) -> np.ndarray:
         """As read-only float64. The file is mapped anew each time, because mapped pages count as resident memory."""

@@ -1,6 +1,6 @@
 """A whole model: every sequence goes through one layer before the next layer's weights are read."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -13,7 +13,7 @@ from trueup_reference.checkpoint import CONFIG, Tensors, file_of
 from trueup_reference.config import read_json
 from trueup_reference.errors import ModelError
 from trueup_reference.families import read_decoder
-from trueup_reference.parts import Decoder, Part
+from trueup_reference.parts.core import Decoder, scaled
 
 ELEMENTS_PER_BLOCK = 1 << 20  # of the embedding and the head, each of which can outweigh many layers
 
@@ -44,24 +44,36 @@ class Model:
             observer(Call(None, self.decoder.embedding, "embedding", {}, {"rows": rows}, {}))
             for rows, observer in zip(self._embedded(prompts), observers, strict=True)
         ]
+        states = self._through(self._scale_embedding, None, states, observers)
         for layer, parts in enumerate(self.decoder.layers):
             for part in parts:
                 states = self._through(part, layer, states, observers)
-        states = self._through(self.decoder.norm, None, states, observers)
+        states = self._through(self.decoder.norm, None, states, observers, feeds_head=True)
 
         logits = [np.empty((len(x), self.decoder.vocabulary)) for x in states]
         for block in _blocks(self.decoder):
             weights = {"weight": self.tensors.read(self.head, block)}
             for out, x, observer in zip(logits, states, observers, strict=True):
                 out[:, block] = observer(Call(None, self.decoder.head, "linear", {"x": x}, weights, {}, block))
+        for out in logits:
+            out *= self.decoder.logit_scale
         return logits
 
+    def _scale_embedding(self, run: Pass, x: np.ndarray) -> np.ndarray:
+        return scaled(run, "embedding_scale", x, self.decoder.embedding_scale)
+
     def _through(
-        self, part: Part, layer: int | None, states: list[np.ndarray], observers: Sequence[Observer]
+        self,
+        part: Callable[[Pass, np.ndarray], np.ndarray],
+        layer: int | None,
+        states: list[np.ndarray],
+        observers: Sequence[Observer],
+        feeds_head: bool = False,
     ) -> list[np.ndarray]:
         prefix = "" if layer is None else self.decoder.layer_prefix.format(layer)
         weight = cache(lambda name: self.tensors.read(prefix + name))
-        return [part(Pass(layer, weight, observer), x) for x, observer in zip(states, observers, strict=True)]
+        runs = [Pass(layer, weight, observer, self.tensors.cache_scales(prefix), feeds_head) for observer in observers]
+        return [part(run, x) for run, x in zip(runs, states, strict=True)]
 
     def _embedded(self, prompts: list[np.ndarray]) -> list[np.ndarray]:
         embedded = [np.empty((len(ids), self.decoder.width)) for ids in prompts]
@@ -96,7 +108,7 @@ def load_model(path: str | Path) -> Model:
         stored, absent = (head, embedding) if head in tensors.shapes else (embedding, head)
         del shapes[absent]
         embedding = head = stored
-    tensors.require(shapes)
+    tensors.require(shapes, decoder.unused)
     if decoder.tied and embedding != head:
         for block in _blocks(decoder):
             if not np.array_equal(tensors.read(embedding, block), tensors.read(head, block)):

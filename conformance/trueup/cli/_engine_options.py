@@ -34,11 +34,13 @@ class EngineOptions:
     speculate: Annotated[str | None, Option(help="Speculative decoding. Not implemented.")] = None
     pool_tokens: Annotated[int | None, Option(help="The KV pool's size. Default: from free memory.")] = None
     window_pool_tokens: Annotated[int | None, Option(help="The size of the pool for sliding-window layers.")] = None
+    state_slots: Annotated[int | None, Option(help="Recurrent states to keep. Default: from free memory.")] = None
     step_tokens: Annotated[int | None, Option(help="The most tokens in one step.")] = None
     max_requests: Annotated[int | None, Option(help="The most requests that run at once. Default: 256.")] = None
     prefix_cache: Annotated[bool, Option(help="Reuse the keys of shared prefixes.")] = True
     graphs: Annotated[bool | None, Option("--graphs/--no-graphs", help="Graph replay. Default: on a GPU.")] = None
     graph_tokens: Annotated[int | None, Option(help="The most tokens per request in a graph. Default: 1.")] = None
+    deterministic: Annotated[bool, Option(help="Bitwise the same logits, however requests are batched.")] = False
     trace: Annotated[Path | None, Option(help="Dump every operation's tensors into this folder.")] = None
     trace_layer: Annotated[list[int] | None, Option(help="A layer to dump; may be repeated. Default: all.")] = None
 

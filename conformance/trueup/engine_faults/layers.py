@@ -15,10 +15,10 @@ from trueup.verifying.plan import TINY, Plan
 from trueup_engine import Engine
 from trueup_engine.backends import as_function, load_backend
 from trueup_engine.layers import Pass
-from trueup_engine.model import Block
 from trueup_engine.ops import portable
 
-Plant = Callable[[dict[int, Block], int], None]  # edits one of a loaded model's layers
+Blocks = dict[int, Any]
+Plant = Callable[[Blocks, int], None]  # edits one of a loaded model's layers
 Change = Callable[..., dict[str, Any]]  # from an operation's arguments to those that replace some of them
 
 
@@ -48,7 +48,7 @@ class LayerFault:
 def _with_pass(part: str, edit: Callable[[Pass, int], Pass]) -> Plant:
     """One part of the layer, such as "mlp.down_proj", runs on an edited `Pass`."""
 
-    def plant(blocks: dict[int, Block], layer: int) -> None:
+    def plant(blocks: Blocks, layer: int) -> None:
         outer, _, name = part.rpartition(".")
         owner = getattr(blocks[layer], outer) if outer else blocks[layer]
         right = getattr(owner, name)
@@ -74,38 +74,38 @@ def _with_attention(change: Change) -> Plant:
     return _with_pass("mixer", edit)
 
 
-def _rope_base(blocks: dict[int, Block], layer: int) -> None:
+def _rope_base(blocks: Blocks, layer: int) -> None:
     mixer = blocks[layer].mixer
     pairs = len(mixer.inv_freq)
     mixer.inv_freq = mixer.inv_freq * 1.25 ** -(torch.arange(pairs) / pairs)
 
 
-def _no_bias(blocks: dict[int, Block], layer: int) -> None:
+def _no_bias(blocks: Blocks, layer: int) -> None:
     blocks[layer].mixer.qkv_proj.bias = None
 
 
-def _no_qk_norm(blocks: dict[int, Block], layer: int) -> None:
+def _no_qk_norm(blocks: Blocks, layer: int) -> None:
     blocks[layer].mixer.qk_norms = []
 
 
-def _swapped_norms(blocks: dict[int, Block], layer: int) -> None:
+def _swapped_norms(blocks: Blocks, layer: int) -> None:
     first, second = blocks[layer].attention_norm, blocks[layer].mlp_norm
     first.weight, second.weight = second.weight, first.weight
 
 
-def _swapped_layers(blocks: dict[int, Block], layer: int) -> None:
+def _swapped_layers(blocks: Blocks, layer: int) -> None:
     own, other = blocks[layer].mlp.down_proj, blocks[layer + 1].mlp.down_proj
     own.weight, other.weight = other.weight, own.weight
 
 
-def _no_residual(blocks: dict[int, Block], layer: int) -> None:
+def _no_residual(blocks: Blocks, layer: int) -> None:
     norm = blocks[layer].mlp_norm
-    blocks[layer].mlp_norm = lambda x, residual, run: norm(x, None, run)  # type: ignore[assignment]
+    blocks[layer].mlp_norm = lambda x, residual, run: norm(x, None, run)
 
 
-def _unnormalised_mlp(blocks: dict[int, Block], layer: int) -> None:
+def _unnormalised_mlp(blocks: Blocks, layer: int) -> None:
     norm = blocks[layer].mlp_norm
-    blocks[layer].mlp_norm = lambda x, residual, run: (norm(x, residual, run)[1],) * 2  # type: ignore[assignment]
+    blocks[layer].mlp_norm = lambda x, residual, run: (norm(x, residual, run)[1],) * 2
 
 
 def _weight_first(x: Tensor, weight: Tensor, eps: float, residual: Tensor) -> tuple[Any, Tensor]:

@@ -112,7 +112,7 @@ class PrefixKeyMissesLastToken(_Faulty):
     kind, aimed_at = "prefix ownership or key", "prefix-hits"
 
     def plant(self) -> None:
-        _wrap(self.cache, "page_tokens", lambda real, tokens, index: real(tokens, index)[:-1])
+        _wrap(self.cache, "page_key", lambda real, *arguments: real(*arguments)[:-1])
 
 
 class AbortPublishesUnwrittenPage(_Faulty):
@@ -149,13 +149,13 @@ class HitIgnoresWindowPool(_Faulty):
     kind, aimed_at = "prefix ownership or key", "window-pool"
 
     def plant(self) -> None:
-        def match(real: Callable[..., Any], tokens: list[int], reusable: int) -> Any:
+        def match(real: Callable[..., Any], *arguments: Any) -> Any:
             groups, self.cache.groups = self.cache.groups, self.cache.groups[:1]
-            path = real(tokens, reusable)
+            path, fork = real(*arguments)
             self.cache.groups = groups
             for node in path[1:]:
                 node.pages.setdefault(groups[1].index, PADDING_PAGE)
-            return path
+            return path, fork
 
         _wrap(self.cache, "_match", match)
 

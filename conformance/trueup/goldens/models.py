@@ -7,13 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from trueup.budgets.model import RUNS, Formats, emulated_call, envelope, margin
+from trueup.budgets.model import RUNS, Formats, envelope, margin
 from trueup.draws import Draws
 from trueup.goldens.manifest import LOGITS, StoredCase
 from trueup.goldens.tensors import Arrays, Golden
 from trueup.precision import STANDARD, Precision
 from trueup.running.matrix import DTYPES
 from trueup.tiny import FAMILIES, write_tiny
+from trueup.verifying.kinds import emulated_call
 from trueup_reference import Model, load_model
 
 MADE = (

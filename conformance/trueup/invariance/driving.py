@@ -128,7 +128,7 @@ class _Driver:
         """Also the spare pages. A page that is handed out keeps the poison in its unwritten slots."""
         groups = {group.retention: group for group in self.engine.cache.groups}
         for layer, caches in self.engine.runner.caches.items():
-            group = groups[self.engine.spec.layers[layer].mixer.state.retention]
+            group = groups[self.engine.runner.retentions[layer]]
             free = [page for page in range(len(caches[0])) if page not in group.holders and page not in group.idle]
             pages = torch.tensor(free, dtype=torch.int64, device=self.engine.device)
             for cache in caches:

@@ -4,6 +4,7 @@ The usual initialisation (biases 0, norms 1, small weights) hides most of a mode
 """
 
 import json
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,12 +14,15 @@ from safetensors.numpy import save_file
 from trueup.draws import Draws
 from trueup.dtypes import canonical
 from trueup.errors import CannotRun
-from trueup.tiny.families import FAMILIES
+from trueup.tiny.families import Family
 from trueup.tiny.parts import Fill
 from trueup.tiny.tokenizer import write_tokenizer
+from trueup_reference.discovery import tables
 from trueup_reference.rounding import FORMATS, round_to
 
 __all__ = ["FAMILIES", "write_tiny"]
+
+FAMILIES: Mapping[str, Family] = tables("trueup.tiny.families", "FAMILIES")
 
 
 def write_tiny(family: str, folder: str | Path, seed: int = 0, **config_overrides: Any) -> Path:

@@ -1,6 +1,6 @@
 """The tensors of the parts that families share, under their names on disk."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from math import sqrt
 from typing import Any
@@ -56,11 +56,11 @@ def mlp(config: Config, bias: bool = False) -> Tensors:
     )
 
 
-def decoder(config: Config, layer: Tensors) -> Tensors:
-    """A pre-norm decoder whose layers all hold `layer`."""
+def decoder(config: Config, layer: Tensors | Callable[[int], Tensors]) -> Tensors:
+    """A pre-norm decoder whose layers hold `layer`, or what it gives for their index."""
     hidden, vocabulary = config["hidden_size"], config["vocab_size"]
-    layer = layer | norm("input_layernorm", hidden) | norm("post_attention_layernorm", hidden)
+    norms = norm("input_layernorm", hidden) | norm("post_attention_layernorm", hidden)
     tensors = {"model.embed_tokens.weight": Fill((vocabulary, hidden), 0.2)} | norm("model.norm", hidden)
     for index in range(config["num_hidden_layers"]):
-        tensors |= under(f"model.layers.{index}", layer)
+        tensors |= under(f"model.layers.{index}", (layer(index) if callable(layer) else layer) | norms)
     return tensors | ({} if config.get("tie_word_embeddings") else linear("lm_head", vocabulary, hidden, gain=SHARP))

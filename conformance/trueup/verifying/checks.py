@@ -90,7 +90,7 @@ class _Checks:
         driver, result = self.driver, self.result
         yield Stage("loading the model")
         with driver.open(driver.plan.dtype, driver.plan.kv_dtype) as engine:
-            self.folder, formats = engine.folder, driver.formats(engine)
+            self.folder, self.spec, formats = engine.folder, engine.spec, driver.formats(engine)
             self._describe(engine, formats)
             engine.trace = Trace.to_folder(self.scratch / "trace")
             traced = yield from driver.send(engine, "the traced run")
@@ -130,7 +130,7 @@ class _Checks:
         for layer, reason in engine.fallbacks.items():
             result.records.append(Record(f"layer {layer}", "declined", note=f"a layer ran on torch instead: {reason}"))
         result.notes.append(f"{', '.join(settings)}, prompts of up to {longest:,} tokens")
-        windows = [group.retention.window or 0 for group in engine.cache.groups]
+        windows = [group.retention.span or 0 for group in engine.cache.groups]
         if max(windows) >= longest:
             result.notes.append(
                 f"no prompt fills the sliding window of {max(windows):,} keys; --tokens makes one longer"
@@ -142,7 +142,7 @@ class _Checks:
         except Misscheduled as error:
             self.result.findings.insert(0, Finding(f"scheduling: {error}.", case="(b) scheduling"))
             return None
-        return Inspection(rounded_model(self.folder, formats.dtype), recording, transcripts, formats)
+        return Inspection(rounded_model(self.folder, formats.dtype), self.spec, recording, transcripts, formats)
 
     def _compare(self, check: str, transcripts: dict[int, Transcript], formats: Formats) -> Stages:
         yield Stage(f"{check} running the reference, exactly and with the rounding of {formats}")

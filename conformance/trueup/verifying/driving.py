@@ -82,9 +82,11 @@ class Driver:
             )
         except (Unsupported, torch.OutOfMemoryError) as error:
             raise Declined(str(error)) from None
-        if len(engine.fallbacks) == len(engine.spec.layers):  # a pass would then be the torch backend's
+        if engine.fallbacks and len(engine.fallbacks) == len(
+            engine.runner.caches
+        ):  # a pass would then be the torch backend's
             engine.close()
-            raise Declined(f"backend {plan.backend} can run no layer: {engine.fallbacks[0]}")
+            raise Declined(f"backend {plan.backend} can run no layer: {next(iter(engine.fallbacks.values()))}")
         return engine
 
     def formats(self, engine: Engine) -> Formats:

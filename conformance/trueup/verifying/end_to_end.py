@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from trueup.budgets.model import RUNS, Formats, emulated_call, envelope, margin
+from trueup.budgets.model import RUNS, Formats, envelope, margin
 from trueup.results import Finding, Record
-from trueup.verifying.rounded import feeds_head
+from trueup.verifying.kinds import emulated_call
 from trueup.verifying.workload import Transcript
 from trueup_reference import Call, Model, Observer
 
@@ -89,7 +89,7 @@ def compare(check: str, model: Model, transcripts: Sequence[Transcript], formats
 
 
 def _scored_rows(observer: Callable[[Call], Any], first: int, call: Call) -> Any:
-    return observer(call)[first:] if feeds_head(call) else observer(call)
+    return observer(call)[first:] if call.feeds_head else observer(call)
 
 
 @np.errstate(invalid="ignore")

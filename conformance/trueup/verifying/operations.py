@@ -8,38 +8,20 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import partial
-from types import MappingProxyType
 from typing import Any
 
 import numpy as np
 
-from trueup.budgets.cache_write import expected_stored
 from trueup.budgets.core import LIMIT, Expected
-from trueup.budgets.model import Formats, expected_call
+from trueup.budgets.model import Formats
 from trueup.results import Finding, Record
-from trueup.verifying.causes import Evidence, likely_cause
+from trueup.verifying.causes import likely_cause
+from trueup.verifying.kinds import Evidence, expected_call, kind_of
+from trueup.verifying.places import Place, Places
 from trueup.verifying.recording import Recording
-from trueup.verifying.rounded import feeds_head
 from trueup.verifying.workload import Transcript
+from trueup_engine.spec import ModelSpec
 from trueup_reference import Call, Model
-
-# The engine's name for a call of the reference, by the last part of its name, where the two differ.
-# Calls with one name lie side by side in one tensor, in the order in which the reference makes them.
-ENGINE_NAMES = MappingProxyType(
-    {
-        "embed_tokens": "embedding",
-        "input_layernorm": "attention_norm",
-        "q_proj": "qkv_proj",
-        "k_proj": "qkv_proj",
-        "v_proj": "qkv_proj",
-        "post_attention_layernorm": "mlp_norm",
-        "gate_proj": "gate_up_proj",
-        "up_proj": "gate_up_proj",
-        "norm": "final_norm",
-        "lm_head": "head",
-    }
-)
-Place = tuple[int | None, str]  # a layer and an operation
 
 
 def _label(place: Place) -> str:
@@ -59,9 +41,15 @@ class _Tally:
 class Inspection:
     @np.errstate(all="ignore")  # the engine's values may be anything
     def __init__(
-        self, model: Model, recording: Recording, transcripts: Mapping[int, Transcript], formats: Formats
+        self,
+        model: Model,
+        spec: ModelSpec,
+        recording: Recording,
+        transcripts: Mapping[int, Transcript],
+        formats: Formats,
     ) -> None:
         self._model, self._recording, self._transcripts, self._formats = model, recording, transcripts, formats
+        self._places = Places(model, spec)
         self._tallies: dict[Place, _Tally] = {}  # in the order of execution
         self._columns: Counter[tuple[int, Place]] = Counter()  # of a fused result, those judged so far
         self._first: tuple[tuple[int, int], Place, Evidence] | None = None  # its rank comes first
@@ -112,36 +100,23 @@ class Inspection:
         return extent
 
     def _observe(self, request: int, call: Call) -> Any:
-        leaf = call.name.rpartition(".")[2]
-        place = call.layer, ENGINE_NAMES.get(leaf, leaf)
-        transcript, source = self._transcripts[request], self._source(call, place)
-        read = partial(self._recording.read, request, *source)
-        if call.kind == "attention":
-            self._judge_cache_write(request, call)
+        kind, place = kind_of(call), self._places.of(call)
+        source = self._places.of_sum(call) if call.kind == "add" else place
+        transcript, read = self._transcripts[request], partial(self._recording.read, request, *source)
+        self._judge_cache_write(request, call)
         results = []
-        for index, expected in enumerate(expected_call(call, self._formats)):
-            name = "qk"[index] if call.kind == "rope" else "residual" if call.kind == "add" else "out"
-            actual = read(f"outputs.{name}", self._fused_columns(request, place, call, expected))
+        for index, (name, expected) in enumerate(zip(kind.outputs, expected_call(call, self._formats), strict=True)):
+            shape = expected.value.shape
+            actual = read(f"outputs.{name}", shape, self._fused_columns(request, place, call, expected))
             if actual is None and call.kind == "add":  # the norm was given nothing to add, and passed its input on
-                actual = read("inputs.x")
-            if actual is not None and actual.shape != expected.value.shape:
-                actual = None
+                actual = read("inputs.x", shape)
             self._judge(request, place, Evidence(call, transcript, index, name, expected, actual, read))
             # Where the engine left an operation out, its input is what went on.
-            skipped = list(call.inputs.values())[index:] if call.kind in ("rmsnorm", "rope") else []
+            skipped = list(call.inputs.values())[index:] if call.kind in ("rmsnorm", "rope", "scale", "gate") else []
             results.append([*skipped, expected.value][0] if actual is None else actual)
-        if feeds_head(call):
+        if call.feeds_head:
             return results[0][transcript.scored_from :]
         return results[0] if len(results) == 1 else tuple(results)
-
-    def _source(self, call: Call, place: Place) -> Place:
-        """Where the engine records the result. It leaves each addition to the next norm."""
-        if call.kind != "add" or call.layer is None:
-            return place
-        if call.name == "attention_residual":
-            return call.layer, "mlp_norm"
-        last = call.layer + 1 == len(self._model.decoder.layers)
-        return (None, "final_norm") if last else (call.layer + 1, "attention_norm")
 
     def _fused_columns(self, request: int, place: Place, call: Call, expected: Expected) -> slice | None:
         if call.kind != "linear":
@@ -154,10 +129,10 @@ class Inspection:
         """The reference has no cache, so this operation has no call of its own."""
         place = call.layer, "cache_write"
         read = partial(self._recording.read, request, *place)
-        for index, name in enumerate("kv"):
-            write = Call(call.layer, "cache_write", "cache_write", {name: call.inputs[name]}, {}, {})
-            expected = expected_stored(call.inputs[name], dtype=self._formats.dtype, kv_dtype=self._formats.kv_dtype)
-            actual = read(f"outputs.{name}")
+        for index, (name, expected) in enumerate(kind_of(call).stored(call, self._formats).items()):
+            given = {name: call.inputs[name]} if name in call.inputs else {}
+            write = Call(call.layer, "cache_write", "cache_write", given, {}, {})
+            actual = read(f"outputs.{name}", expected.value.shape)
             self._judge(
                 request, place, Evidence(write, self._transcripts[request], index, name, expected, actual, read)
             )

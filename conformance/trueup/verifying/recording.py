@@ -52,14 +52,21 @@ class Recording:
         return self._decodes[self._step_of_row[self._rows[request]]]
 
     def read(
-        self, request: int, layer: int | None, op: str, tensor: str, columns: slice | None = None
+        self,
+        request: int,
+        layer: int | None,
+        op: str,
+        tensor: str,
+        shape: tuple[int, ...],
+        columns: slice | None = None,
     ) -> np.ndarray | None:
-        """Float64 [tokens, ...] for a tensor such as "outputs.out". None if some step did not record it."""
+        """Float64 [tokens, ...] for a name such as "outputs.out". None unless each step has it in this shape."""
         joined = self._joined(f"{op}.{tensor}" if layer is None else f"layers.{layer}.{op}.{tensor}", op == HEAD)
         if joined is None:
             return None
         rows = (self._scored_rows if op == HEAD else self._rows)[request]
-        return (joined[:, columns] if columns else joined)[rows].double().numpy()
+        values = (joined[:, columns] if columns else joined)[rows].double().numpy()
+        return values if values.shape == shape else None
 
     def _join(self, name: str, scored_only: bool) -> torch.Tensor | None:
         steps = [index for index, scoring in enumerate(self._scoring) if scoring or not scored_only]

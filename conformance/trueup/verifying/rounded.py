@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from trueup.budgets.model import cast
-from trueup_reference import Call, Model, load_model
+from trueup_reference import Model, load_model
 from trueup_reference.checkpoint import Tensors
 
 
@@ -16,14 +16,11 @@ class _RoundedTensors(Tensors):
         self._dtype = dtype
 
     def read(self, name: str, rows: slice = slice(None)) -> np.ndarray:
-        return cast(super().read(name, rows), self._dtype)
+        """Parameters with names of their own, such as a router's bias or `A_log`, stay in float32."""
+        leaf = name.rpartition(".")[2]
+        return cast(super().read(name, rows), self._dtype if leaf in ("weight", "bias") or "_proj" in leaf else "fp32")
 
 
 def rounded_model(folder: Path, dtype: str) -> Model:
     """Loading a checkpoint in a narrower dtype is the user's choice, and no error of the engine."""
     return replace(load_model(folder), tensors=_RoundedTensors(folder, dtype))
-
-
-def feeds_head(call: Call) -> bool:
-    """An observer may return only the last rows of this call, and then gets logits for only those."""
-    return call.layer is None and call.kind == "rmsnorm"

@@ -1,6 +1,7 @@
 """The layers that a backend declines run on the torch backend."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import chain
 from typing import Any
 
 from torch import Tensor
@@ -12,10 +13,10 @@ from trueup_engine.backends.portable import TorchBackend
 class WithFallback(Backend):
     """Not capturable, because the torch backend is not."""
 
-    def __init__(self, preferred: Backend, specs: Mapping[int, AttentionSpec]) -> None:
+    def __init__(self, preferred: Backend, specs: Iterable[AttentionSpec]) -> None:
         self.name, self.ops = preferred.name, preferred.ops
         self._spare = TorchBackend()
-        self._chosen = {spec: self._spare if preferred.unsupported(spec) else preferred for spec in specs.values()}
+        self._chosen = {spec: self._spare if preferred.unsupported(spec) else preferred for spec in specs}
 
     def unsupported(self, spec: AttentionSpec) -> list[str]:
         return self._spare.unsupported(spec)
@@ -27,12 +28,13 @@ class WithFallback(Backend):
         return plan[0].run(plan[1], *tensors, **named)
 
 
-def cover(backend: Backend, specs: Mapping[int, AttentionSpec]) -> tuple[Backend, dict[int, str]]:
+def cover(backend: Backend, specs: Mapping[int, Sequence[AttentionSpec]]) -> tuple[Backend, dict[int, str]]:
     """A backend for all of these layers, and for each one that `backend` declines, why."""
-    declined = {layer: "; ".join(reasons) for layer, spec in specs.items() if (reasons := backend.unsupported(spec))}
-    if len(declined) == len(specs):
+    reasons = {layer: [why for spec in asked for why in backend.unsupported(spec)] for layer, asked in specs.items()}
+    declined = {layer: "; ".join(dict.fromkeys(why)) for layer, why in reasons.items() if why}
+    if declined and len(declined) == len(specs):
         return TorchBackend(), declined  # its other operations may not work here either
-    return WithFallback(backend, specs) if declined else backend, declined
+    return WithFallback(backend, chain(*specs.values())) if declined else backend, declined
 
 
 def describe_fallback(name: str, declined: Mapping[int, str], layer_count: int) -> str:

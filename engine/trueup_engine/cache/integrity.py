@@ -3,7 +3,8 @@
 from collections import Counter
 
 from trueup_engine.cache.manager import CacheManager, Lease
-from trueup_engine.cache.pages import JUNK_PAGE, SPARE_PAGES, PageGroup
+from trueup_engine.cache.pages import JUNK_PAGE, SPARE_PAGES, PageGroup, Pool
+from trueup_engine.cache.states import ZEROS
 
 
 class CacheCorrupt(AssertionError):
@@ -19,11 +20,11 @@ def check_cache(cache: CacheManager, leases: list[Lease]) -> None:
     _require(pins == Counter(lease.path[-1] for lease in leases), "the tree's pins are not the ends of the leases")
     for lease in leases:
         _check_path(cache, lease)
-    for group in cache.groups:
-        name = f"in the {group.retention} pool,"
+    for group in cache.pools:
+        name = f"in the {group.name} pool,"
         in_tree = [(node.pages[group.index], node) for node in nodes if group.index in node.pages]
         _require(Counter(in_tree) == Counter(group.published.items()), f"{name} the tree and the pool disagree")
-        held = Counter(page for lease in leases for page in _held_pages(cache, group, lease))
+        held = Counter(page for lease in leases for page in _held(cache, group, lease))
         _require(held == group.holders, f"{name} the reference counts differ from the page tables")
         for page, holders in held.items():
             _require(holders == 1 or page in group.published, f"{name} private page {page} is shared")
@@ -39,8 +40,21 @@ def _check_path(cache: CacheManager, lease: Lease) -> None:
     fits = filed <= full_pages if lease.spoiled else filed == full_pages
     _require(lease.path[0] is cache.root and fits, "a lease's path has the wrong length")
     for index, node in enumerate(lease.path[1:]):
-        expected = lease.path[index].children.get(cache.page_tokens(lease.tokens, index))
+        expected = lease.path[index].children.get(cache.page_key(lease.tokens, lease.marks, index))
         _require(node is expected, f"page {index} of a request is filed under other tokens than its own")
+
+
+def _held(cache: CacheManager, pool: Pool, lease: Lease) -> list[int]:
+    if isinstance(pool, PageGroup):
+        return _held_pages(cache, pool, lease)
+    assert lease.states
+    current, *coming = lease.states.slots
+    _require((current == ZEROS) == (lease.computed == 0), "a request's recurrent state is not that of its tokens")
+    if current in pool.published:
+        own = pool.published[current] is lease.path[-1] and lease.computed == (len(lease.path) - 1) * cache.page_size
+        _require(own, "a request holds the snapshot of another prefix")
+    _require(not any(slot in pool.published for slot in coming), "a step would overwrite a snapshot")
+    return [slot for slot in lease.states.slots if slot != ZEROS]
 
 
 def _held_pages(cache: CacheManager, group: PageGroup, lease: Lease) -> list[int]:

@@ -1,12 +1,17 @@
 """Which request holds which pages, and which prefixes can be reused."""
 
 from array import array
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
+from types import MappingProxyType
 
-from trueup_engine.cache.pages import JUNK_PAGE, PageGroup
-from trueup_engine.cache.radix import Node
+from trueup_engine.cache.pages import JUNK_PAGE, PageGroup, Pool
+from trueup_engine.cache.radix import Key, Node
+from trueup_engine.cache.states import StateLease, StatePool, chunk_end
 from trueup_engine.spec import Retention
+
+Marks = Mapping[int, Hashable]  # by position: what changes the keys from there on besides tokens, such as an image
+NO_MARKS: Marks = MappingProxyType({})
 
 
 @dataclass(eq=False, slots=True)
@@ -17,14 +22,20 @@ class Lease:
     computed: int  # tokens whose keys are stored
     path: list[Node]  # the root, then one node for each full page computed
     tables: list["array[int]"]  # per group; JUNK_PAGE behind the window
+    marks: Marks
+    states: StateLease | None
     spoiled: bool = False  # it has overflowed, so its path grows no further
 
 
 class CacheManager:
-    def __init__(self, capacities: Mapping[Retention, int], page_size: int, *, prefix_cache: bool = True) -> None:
+    def __init__(
+        self, capacities: Mapping[Retention, int], page_size: int, *, prefix_cache: bool = True, state_slots: int = 0
+    ) -> None:
         self.page_size = page_size
         self.prefix_cache = prefix_cache
         self.groups = [PageGroup(index, *item) for index, item in enumerate(capacities.items())]
+        self.states = StatePool(len(self.groups), state_slots) if state_slots else None
+        self.pools: list[Pool] = [*self.groups, *filter(None, [self.states])]
         self.root = Node()
         self.leases: set[Lease] = set()
 
@@ -37,13 +48,14 @@ class CacheManager:
 
     def least_pages(self, group: PageGroup, length: int) -> int:
         """The fewest pages with which a request can reach `length` tokens."""
-        window = group.retention.window
-        whole = self.pages_for(length)
-        return whole if window is None else min(whole, self.pages_for(window - 1) + 1)
+        span, whole = group.retention.span, self.pages_for(length)
+        return whole if span is None else min(whole, self.pages_for(span - 1) + 1)
 
-    def open(self, tokens: list[int], reusable: int) -> Lease | None:
+    def open(self, tokens: list[int], reusable: int, marks: Marks = NO_MARKS) -> Lease | None:
         """A lease on the longest cached prefix of the first `reusable` tokens. None if the rest would not fit now."""
-        path = self._match(tokens, reusable)
+        if self.states and not self.states.admits(len(self.leases)):
+            return None
+        path, fork = self._match(tokens, reusable, marks)
         computed = (len(path) - 1) * self.page_size
         hits = [
             [node.pages[group.index] for node in path[1 + self.first_page(group, computed) :]] for group in self.groups
@@ -52,7 +64,7 @@ class CacheManager:
             shared = sum(page in group.holders for page in pages)
             if self.least_pages(group, len(tokens)) - shared > group.available:
                 return None
-        lease = Lease(tokens, computed, path, [])
+        lease = Lease(tokens, computed, path, [], marks, self.states.open(path[-1], fork) if self.states else None)
         for group, pages in zip(self.groups, hits, strict=True):
             for page in pages:
                 group.hold(page)
@@ -61,8 +73,14 @@ class CacheManager:
         self.leases.add(lease)
         return lease
 
-    def reserve(self, lease: Lease, wanted: int) -> int:
-        """Find slots for up to `wanted` more tokens, evicting if need be. Returns how many got one."""
+    def reserve(self, lease: Lease, wanted: int, steps: int = 1) -> int:
+        """Find slots for up to `wanted` more tokens in so many steps, evicting if need be. Returns how many got one."""
+        if self.states and lease.states:
+            if not self.states.reserve(lease.states, steps):
+                return 0
+            if self.prefix_cache and steps == 1 < wanted:
+                start = lease.computed
+                wanted = chunk_end(lease.states, start, start + wanted, len(lease.tokens), self.page_size) - start
         held = len(lease.tables[0])
         if lease.computed + wanted <= held * self.page_size:
             return wanted
@@ -84,16 +102,20 @@ class CacheManager:
         """`count` more tokens are stored: publish the pages that they filled, and let go of those behind a window."""
         before = lease.computed
         lease.computed += count
-        if self.prefix_cache and not lease.spoiled:
+        shareable = self.prefix_cache and not lease.spoiled
+        if shareable:
             for index in range(before // self.page_size, lease.computed // self.page_size):
-                node = lease.path[-1].child(self.page_tokens(lease.tokens, index))
+                node = lease.path[-1].child(self.page_key(lease.tokens, lease.marks, index))
                 lease.path[-1].pins -= 1
                 node.pins += 1
                 lease.path.append(node)
                 for group, table in zip(self.groups, lease.tables, strict=True):
                     group.publish(table[index], node)
+        if self.states and lease.states:
+            reached = lease.path[-1] if shareable and lease.computed % self.page_size == 0 else None
+            self.states.advance(lease.states, reached, decoding=count == 1)
         for group in self.groups:
-            if group.retention.window is not None:
+            if group.retention.span:
                 table = lease.tables[group.index]
                 for index in range(self.first_page(group, before), self.first_page(group, lease.computed)):
                     group.release(table[index])
@@ -105,27 +127,31 @@ class CacheManager:
             # Last page first, so that a prefix is evicted from its end.
             for page in reversed(table[self.first_page(group, lease.computed) :]):
                 group.release(page)
+        if self.states and lease.states:
+            self.states.close(lease.states)
         lease.path[-1].pins -= 1
         lease.path[-1].prune()
 
     def evict(self, pages: int | None = None) -> int:
-        """Drop up to `pages` idle pages of each group, or all of them. Returns how many went."""
+        """Drop up to `pages` idle pages of each pool, or all of them. Returns how many went."""
         evicted = 0
-        for group in self.groups:
-            for _ in range(len(group.idle) if pages is None else min(pages, len(group.idle))):
-                group.evict_oldest()
+        for pool in self.pools:
+            for _ in range(len(pool.idle) if pages is None else min(pages, len(pool.idle))):
+                pool.evict_oldest()
                 evicted += 1
         return evicted
 
-    def page_tokens(self, tokens: list[int], index: int) -> tuple[int, ...]:
-        return tuple(tokens[index * self.page_size : (index + 1) * self.page_size])
+    def page_key(self, tokens: list[int], marks: Marks, index: int) -> Key:
+        start, end = index * self.page_size, (index + 1) * self.page_size
+        inside = [(place, marks[place]) for place in range(start, end) if place in marks] if marks else ()
+        return (*inside, *tokens[start:end])
 
-    def _match(self, tokens: list[int], reusable: int) -> list[Node]:
-        """The longest path after which every group still has all the pages that the next token reads."""
-        path, usable = [self.root], 0
+    def _match(self, tokens: list[int], reusable: int, marks: Marks) -> tuple[list[Node], int]:
+        """The longest path after which every pool has all that the next token reads, and how far the keys alone go."""
+        path, usable, fork = [self.root], 0, 0
         last_missing = [-1] * len(self.groups)
         for index in range(reusable // self.page_size):
-            node = path[-1].children.get(self.page_tokens(tokens, index))
+            node = path[-1].children.get(self.page_key(tokens, marks, index))
             if node is None:
                 break
             path.append(node)
@@ -134,5 +160,7 @@ class CacheManager:
                     last_missing[group.index] = index
             computed = (index + 1) * self.page_size
             if all(last_missing[group.index] < self.first_page(group, computed) for group in self.groups):
-                usable = index + 1
-        return path[: usable + 1]
+                fork = computed
+                if self.states is None or self.states.index in node.pages:
+                    usable = index + 1
+        return path[: usable + 1], fork

@@ -1,4 +1,4 @@
-"""The pages of one retention group."""
+"""The pages of one pool."""
 
 from collections import OrderedDict
 
@@ -10,12 +10,13 @@ PADDING_PAGE = 1  # padding tokens write here; nothing reads it
 SPARE_PAGES = 2
 
 
-class PageGroup:
+class Pool:
     """A page is free, held by leases, or idle: kept only for the prefix tree, and evicted oldest first."""
 
-    def __init__(self, index: int, retention: Retention, capacity: int) -> None:
+    name: str
+
+    def __init__(self, index: int, capacity: int) -> None:
         self.index = index
-        self.retention = retention
         self.capacity = capacity
         self.holders: dict[int, int] = {}
         self.published: dict[int, Node] = {}
@@ -57,14 +58,26 @@ class PageGroup:
         else:
             self.freed.append(page)
 
-    def publish(self, page: int, node: Node) -> None:
+    def publish(self, page: int, node: Node) -> bool:
         """Offer a full page to the tree. If the tree has one for these tokens already, this one stays private."""
-        if node.pages.setdefault(self.index, page) == page:
+        if taken := node.pages.setdefault(self.index, page) == page:
             self.published[page] = node
+        return taken
 
     def evict_oldest(self) -> None:
-        page, _ = self.idle.popitem(last=False)
+        self.evict(next(iter(self.idle)))
+
+    def evict(self, page: int) -> None:
+        del self.idle[page]
         node = self.published.pop(page)
         del node.pages[self.index]
         node.prune()
         self.freed.append(page)
+
+
+class PageGroup(Pool):
+    """The keys of all layers with one retention."""
+
+    def __init__(self, index: int, retention: Retention, capacity: int) -> None:
+        super().__init__(index, capacity)
+        self.retention, self.name = retention, str(retention)

@@ -1,18 +1,20 @@
 """The tree of token prefixes, one node per full page."""
 
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
+
+Key = tuple[Hashable, ...]  # a page's tokens, and whatever else sets their keys
 
 
 @dataclass(eq=False, slots=True)
 class Node:
     parent: "Node | None" = field(default=None, repr=False)
-    tokens: tuple[int, ...] = ()
-    children: dict[tuple[int, ...], "Node"] = field(default_factory=dict, repr=False)
+    tokens: Key = ()
+    children: dict[Key, "Node"] = field(default_factory=dict, repr=False)
     pages: dict[int, int] = field(default_factory=dict)  # group -> page; groups are evicted independently
     pins: int = 0  # leases whose path ends here
 
-    def child(self, tokens: tuple[int, ...]) -> "Node":
+    def child(self, tokens: Key) -> "Node":
         if tokens not in self.children:
             self.children[tokens] = Node(self, tokens)
         return self.children[tokens]

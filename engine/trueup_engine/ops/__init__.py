@@ -7,10 +7,15 @@ from typing import Any
 from torch import Tensor
 
 from trueup_engine.ops import portable
+from trueup_engine.ops.experts import ExpertOps
+from trueup_engine.ops.quantised import QuantisedOps
+from trueup_engine.ops.recurrent import RecurrentOps
+from trueup_engine.ops.sparse import SparseOps
+from trueup_engine.ops.vision import VisionOps
 
 
-@dataclass(frozen=True)
-class Ops:
+@dataclass(frozen=True, kw_only=True)
+class Ops(ExpertOps, QuantisedOps, RecurrentOps, SparseOps, VisionOps):
     """One implementation of each operation. A backend replaces those that it has its own kernel for."""
 
     rmsnorm: Callable[..., Any] = portable.rmsnorm

@@ -1,17 +1,27 @@
-"""The parts that models are made of. Each knows its tensors' names and shapes, and its mathematics.
-
-Activations are [tokens, width] for one whole sequence, whose positions count from 0.
-"""
+"""Projections, norms, the gated MLP, and the frame of a decoder."""
 
 from dataclasses import dataclass
+from types import MappingProxyType
 from typing import Protocol
 
 import numpy as np
 
+from trueup_reference import operations
 from trueup_reference.calls import Pass
-from trueup_reference.rotary import Rotary
 
 Shapes = dict[str, tuple[int, ...]]
+KINDS = MappingProxyType(
+    {
+        "embedding": lambda rows: rows,
+        "add": lambda x, residual: x + residual,  # onto the residual stream
+        "sum": lambda x, y: x + y,
+        "scale": lambda x, factor: x * factor,
+        "gate": lambda x, gate: x * operations.sigmoid(gate),
+        "rmsnorm": operations.rmsnorm,
+        "linear": operations.linear,
+        "gated_activation": operations.gated_activation,
+    }
+)
 
 
 class Part(Protocol):
@@ -22,6 +32,10 @@ class Part(Protocol):
 
 def shapes_of(*parts: Part | None) -> Shapes:
     return {name: shape for part in parts if part for name, shape in part.shapes().items()}
+
+
+def scaled(run: Pass, name: str, x: np.ndarray, factor: float) -> np.ndarray:
+    return x if factor == 1 else run(name, "scale", {"x": x}, factor=factor)
 
 
 @dataclass(frozen=True)
@@ -44,39 +58,15 @@ class RMSNorm:
     name: str
     width: int
     eps: float
+    offset: float = 0.0  # it multiplies by this plus its weight
+    learned: bool = True  # or else it has no weight but the offset
 
     def shapes(self) -> Shapes:
-        return {f"{self.name}.weight": (self.width,)}
+        return {f"{self.name}.weight": (self.width,)} if self.learned else {}
 
     def __call__(self, run: Pass, x: np.ndarray) -> np.ndarray:
-        return run(self.name, "rmsnorm", {"x": x}, ("weight",), eps=self.eps)
-
-
-@dataclass(frozen=True)
-class Attention:
-    """Causal grouped-query attention (Ainslie et al., 2023) with rotary positions."""
-
-    q: Linear
-    k: Linear
-    v: Linear
-    out: Linear
-    head_dim: int
-    rotary: Rotary
-    window: int | None = None
-    q_norm: RMSNorm | None = None
-    k_norm: RMSNorm | None = None
-
-    def shapes(self) -> Shapes:
-        return shapes_of(self.q, self.k, self.v, self.out, self.q_norm, self.k_norm)
-
-    def __call__(self, run: Pass, x: np.ndarray) -> np.ndarray:
-        tokens = len(x)
-        q, k, v = (project(run, x).reshape(tokens, -1, self.head_dim) for project in (self.q, self.k, self.v))
-        if self.q_norm and self.k_norm:
-            q, k = self.q_norm(run, q), self.k_norm(run, k)
-        q, k = run("rope", "rope", {"q": q, "k": k}, positions=np.arange(tokens), **self.rotary.settings())
-        heads = run("attention", "attention", {"q": q, "k": k, "v": v}, scale=self.head_dim**-0.5, window=self.window)
-        return self.out(run, heads.reshape(tokens, -1))
+        weight = run.weight(f"{self.name}.weight") if self.learned else np.zeros(self.width)
+        return run(self.name, "rmsnorm", {"x": x}, {"weight": self.offset + weight}, eps=self.eps)
 
 
 @dataclass(frozen=True)
@@ -85,13 +75,18 @@ class GatedMLP:
     up: Linear
     down: Linear
     activation: str
+    prefix: str = ""  # of its activation's name, where a layer has another MLP too
+    gate_scale: float = 1.0
+    out_scale: float = 1.0
 
     def shapes(self) -> Shapes:
         return shapes_of(self.gate, self.up, self.down)
 
     def __call__(self, run: Pass, x: np.ndarray) -> np.ndarray:
-        both = np.concatenate([self.gate(run, x), self.up(run, x)], axis=-1)
-        return self.down(run, run("activation", "gated_activation", {"x": both}, activation=self.activation))
+        gate, up = self.gate(run, x), self.up(run, x)
+        both = np.concatenate([scaled(run, "gate_scale", gate, self.gate_scale), up], axis=-1)
+        opened = run(f"{self.prefix}activation", "gated_activation", {"x": both}, activation=self.activation)
+        return scaled(run, "mlp_scale", self.down(run, opened), self.out_scale)
 
 
 @dataclass(frozen=True)
@@ -121,6 +116,9 @@ class Decoder:
     embedding: str = "model.embed_tokens"
     head: str = "lm_head"
     layer_prefix: str = "model.layers.{}."
+    embedding_scale: float = 1.0
+    logit_scale: float = 1.0
+    unused: tuple[str, ...] = ()  # prefixes of tensors that may be there and play no part, such as draft layers
 
     def shapes(self) -> Shapes:
         tables: Shapes = {f"{name}.weight": (self.vocabulary, self.width) for name in (self.embedding, self.head)}

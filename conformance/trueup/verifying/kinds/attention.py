@@ -1,0 +1,101 @@
+"""RoPE, attention and its cache."""
+
+from types import MappingProxyType
+from typing import Any
+
+import numpy as np
+
+from trueup.budgets.attention import expected_attention
+from trueup.budgets.cache_write import expected_stored
+from trueup.budgets.core import Expected
+from trueup.budgets.model import Formats, cast
+from trueup.budgets.rope import expected_rope
+from trueup.dtypes import FP8
+from trueup.verifying.kinds import Evidence, Kind, Mistakes, in_dtype
+from trueup_reference import Call, Model
+from trueup_reference.operations import rotary_pairs
+from trueup_reference.softmax_attention import Options
+
+
+def as_cached(values: np.ndarray, scale: float, formats: Formats) -> np.ndarray:
+    """What a cache stores for these values, before its scale is undone."""
+    return cast(values.astype(np.float32) / np.float32(scale) if formats.kv_dtype in FP8 else values, formats.kv_dtype)
+
+
+def expected_cached(values: np.ndarray, scale: float, formats: Formats) -> Expected:
+    """For values [tokens, heads, width]."""
+    scales = np.full(values.shape[1], scale) if formats.kv_dtype in FP8 and scale != 1 else None
+    return expected_stored(values, scales, dtype=formats.dtype, kv_dtype=formats.kv_dtype)
+
+
+def _expected_attention(
+    formats: Formats, q: np.ndarray, k: np.ndarray, v: np.ndarray, cache_scales: tuple[float, float], **options: Any
+) -> Expected:
+    k, v = (as_cached(values, scale, formats) for values, scale in zip((k, v), cache_scales, strict=True))
+    if formats.kv_dtype in FP8 and cache_scales != (1, 1):
+        options["k_scale"], options["v_scale"] = (np.full(k.shape[1], scale) for scale in cache_scales)
+    return expected_attention(q, k, v, Options(**options), formats.dtype, formats.kv_dtype, formats.precision)[0]
+
+
+def _stored(call: Call, formats: Formats) -> dict[str, Expected]:
+    scales = zip("kv", call.settings["cache_scales"], strict=True)
+    return {name: expected_cached(call.inputs[name], scale, formats) for name, scale in scales}
+
+
+def _rope(evidence: Evidence, actual: np.ndarray, model: Model) -> Mistakes:
+    settings = evidence.call.settings
+    positions, inv_freq, interleaved = settings["positions"], settings["inv_freq"], settings["interleaved"]
+    if (given := evidence.read("inputs.positions", positions.shape)) is not None and (
+        wrong := np.flatnonzero(given != positions)
+    ).size:
+        yield f"it is given position {given[wrong[0]]:.0f} for position {wrong[0]}", {"positions": given}
+    layouts = ("the two halves of a head", "neighbouring channels")
+    yield f"it pairs {layouts[not interleaved]}, not {layouts[interleaved]}", {"interleaved": not interleaved}
+    yield "nothing is rotated", {"positions": 0 * positions}
+    yield "it rotates the wrong way", {"positions": -positions}
+    for shift in (1, -1):
+        yield f"positions are off by {shift:+}", {"positions": positions + shift}
+    if settings["factor"] != 1:
+        yield f"the attention factor of {settings['factor']:.4g} is missing", {"factor": 1.0}
+    first, second = rotary_pairs(len(inv_freq), interleaved)
+    before, after = (x[..., first] + 1j * x[..., second] for x in (evidence.call.inputs[evidence.name], actual))
+    turn = np.sum(after * before.conj(), axis=1)  # [tokens, pairs]
+    # The turn from one position to the next gives each frequency roughly, and a line through the rest refines it.
+    fitted, along = np.angle(np.sum(turn[1:] * turn[:-1].conj(), axis=0)), positions[:, None]
+    rest = np.angle(turn * np.exp(-1j * along * fitted))
+    fitted = np.abs(fitted + np.sum(np.abs(turn) * along * rest, 0) / np.sum(np.abs(turn) * along**2, 0))
+    pair = int(np.abs(fitted - inv_freq).argmax())
+    words = f"pair {pair} turns by {fitted[pair]:.4g} a position, not {inv_freq[pair]:.4g}"
+    yield f"the frequencies are wrong, as from another base or scaling: {words}", {"inv_freq": fitted}
+
+
+def _attention(evidence: Evidence, actual: np.ndarray, model: Model) -> Mistakes:
+    call = evidence.call
+    q, k, v = (call.inputs[name] for name in "qkv")
+    window, scale = call.settings["window"], call.settings["scale"]
+    if window:
+        yield "the sliding window is ignored", {"window": None}
+        yield f"the sliding window is one key too long: {window + 1}, not {window}", {"window": window + 1}
+        yield f"the sliding window is one key too short: {window - 1}, not {window}", {"window": max(1, window - 1)}
+    if chunk := call.settings["chunk"]:
+        yield "the chunks are ignored", {"chunk": None}
+        yield f"it slides a window of {chunk} keys, where the chunks are fixed", {"chunk": None, "window": chunk}
+    if "sinks" in call.weights:
+        yield "the sinks are ignored", {"sinks": None}
+        yield "the sinks are scaled like scores", {"sinks": call.weights["sinks"] * scale}
+    in_turn = np.arange(q.shape[1]) % k.shape[1]
+    yield "query head h reads KV head h % kv_heads, not h // group", {"k": k[:, in_turn], "v": v[:, in_turn]}
+    fitted = scale
+    for _ in range(6):  # Gauss-Newton on the scale's logarithm
+        out = call.compute(scale=fitted)
+        slope = (call.compute(scale=fitted * 1.001) - out) / 0.001
+        fitted *= float(np.exp(np.clip(np.vdot(actual - out, slope) / np.vdot(slope, slope), -1, 1)))
+    yield f"the softmax scale is about {fitted:.3g}, not {scale:.3g}", {"scale": fitted}
+
+
+KINDS = MappingProxyType(
+    {
+        "rope": Kind(in_dtype(expected_rope), ("q", "k"), mistakes=_rope),
+        "attention": Kind(_expected_attention, mistakes=_attention, stored=_stored),
+    }
+)
