@@ -1,54 +1,22 @@
-"""The reference against transformers, with every float32 step inside transformers widened to float64."""
+"""The reference against transformers in true float64 (see conftest.py)."""
 
-import json
-
-import numpy as np
 import pytest
 import torch
-from torch.overrides import TorchFunctionMode
 
-from trueup.draws import Draws
 from trueup.tiny import FAMILIES, write_tiny
-from trueup_reference import load_model
-
-transformers = pytest.importorskip("transformers")
 
 AGREEMENT = 1e-10
-PROMPT = Draws(0, "prompt").integers(97, 70)
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+# transformers runs the others only through a twin, in their own test files.
+NATIVE = [
+    name
+    for name, family in FAMILIES.items()
+    if "quantization_config" not in family.config and family.config["model_type"] != "bailing_moe"
+]
 
 
-class Widened(TorchFunctionMode):
-    """transformers casts norms, RoPE and softmax to float32 whatever the model's dtype."""
-
-    def __torch_function__(self, function, types, args=(), kwargs=None):
-        kwargs = kwargs or {}
-        if function in (torch.frombuffer, torch.Tensor.view, torch.asarray):  # these reinterpret bytes
-            return function(*args, **kwargs)
-        args = [torch.float64 if value is torch.float32 else value for value in args]
-        kwargs = {key: torch.float64 if value is torch.float32 else value for key, value in kwargs.items()}
-        return (torch.Tensor.double if function is torch.Tensor.float else function)(*args, **kwargs)
-
-
-def oracle(path, token_ids):
-    default = torch.get_default_dtype()
-    torch.set_default_dtype(torch.float64)
-    try:
-        with Widened(), torch.no_grad():
-            model = transformers.AutoModelForCausalLM.from_pretrained(
-                path, dtype=torch.float64, attn_implementation="eager"
-            )
-            return model(torch.tensor(np.array([token_ids]))).logits[0].numpy()
-    finally:
-        torch.set_default_dtype(default)
-
-
-def difference(path, token_ids=PROMPT):
-    return np.abs(load_model(path).logits(token_ids) - oracle(path, token_ids)).max()
-
-
-@pytest.mark.parametrize("family", FAMILIES)
-def test_tiny_checkpoints(family, tmp_path):
+@pytest.mark.parametrize("family", NATIVE)
+def test_tiny_checkpoints(family, difference, tmp_path):
     assert difference(write_tiny(family, tmp_path)) < AGREEMENT
 
 
@@ -77,21 +45,8 @@ SETTINGS = {
 
 
 @pytest.mark.parametrize(("family", "settings"), SETTINGS.values(), ids=SETTINGS)
-def test_config_spellings_and_defaults(family, settings, tmp_path):
+def test_config_spellings_and_defaults(family, settings, difference, tmp_path):
     assert difference(write_tiny(family, tmp_path, seed=1, **settings)) < AGREEMENT
-
-
-def saved_by_transformers(folder, model_type, dtype, **settings):
-    sizes = {"vocab_size": 97, "hidden_size": 60, "intermediate_size": 44, "num_hidden_layers": 3}
-    heads = {"num_attention_heads": 6, "num_key_value_heads": 3, "pad_token_id": None}
-    model = transformers.AutoModelForCausalLM.from_config(
-        transformers.AutoConfig.for_model(model_type, **(sizes | heads | settings))
-    )
-    for name, parameter in model.named_parameters():
-        parameter.data = torch.from_numpy(0.2 * Draws(2, name).normal(*parameter.shape) + ("norm" in name))
-    model.to(dtype).save_pretrained(folder, max_shard_size="40KB")
-    assert (folder / "model.safetensors.index.json").exists()
-    return folder
 
 
 @pytest.mark.parametrize(
@@ -107,23 +62,19 @@ def saved_by_transformers(folder, model_type, dtype, **settings):
         ("qwen3", torch.bfloat16, {"attention_bias": True, "head_dim": 14}),
     ],
 )
-def test_sharded_checkpoints_that_transformers_saved(model_type, dtype, settings, tmp_path):
+def test_sharded_checkpoints(model_type, dtype, settings, saved_by_transformers, difference, tmp_path):
     assert difference(saved_by_transformers(tmp_path, model_type, dtype, **settings)) < AGREEMENT
 
 
-def test_partial_rope(tmp_path):
+def test_partial_rope(saved_by_transformers, rewritten, difference, tmp_path):
     """transformers' Llama has none, but its GLM-4-MoE without expert layers is Llama with partial RoPE."""
     rope = {"rope_type": "yarn", "factor": 4.0, "rope_theta": 100.0, "partial_rotary_factor": 0.5}
-    saved_by_transformers(
-        tmp_path, "glm4_moe", torch.float32, first_k_dense_replace=3, head_dim=16, rope_parameters=rope
-    )
-    wanted = oracle(tmp_path, PROMPT)
-    config = json.loads((tmp_path / "config.json").read_text())
-    (tmp_path / "config.json").write_text(json.dumps(config | {"model_type": "llama", "architectures": None}))
-    assert np.abs(load_model(tmp_path).logits(PROMPT) - wanted).max() < AGREEMENT
+    glm = saved_by_transformers(tmp_path, "glm4_moe", first_k_dense_replace=3, head_dim=16, rope_parameters=rope)
+    llama = rewritten(glm, tmp_path / "llama", lambda config: config | {"model_type": "llama", "architectures": None})
+    assert difference(llama, twin=glm) < AGREEMENT
 
 
-def test_a_real_checkpoint_by_its_hub_name():
+def test_a_real_checkpoint_by_its_hub_name(transformers, difference):
     token_ids = transformers.AutoTokenizer.from_pretrained(SMOL)(
         "The capital of France is Paris, and that of"
     ).input_ids
