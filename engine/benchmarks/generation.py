@@ -1,7 +1,7 @@
 """Output tokens per second of whole generations, prefill included.
 
 cpu    SmolLM2-135M in float32
-gpu    Qwen3-0.6B's shape with random bf16 weights
+gpu    the shape of Qwen3-0.6B or Qwen3-8B, with random bf16 weights
 
 transformers' generate is timed too, if it is installed. docs/performance.md gives the method.
 """
@@ -12,7 +12,8 @@ import os
 import random
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
@@ -38,10 +39,17 @@ QWEN3_SHAPE = {
     "rope_theta": 1e6,
     "tie_word_embeddings": True,
 }
+SHAPES: dict[str, dict[str, Any]] = {
+    "0.6b": QWEN3_SHAPE,
+    "8b": QWEN3_SHAPE
+    | {"hidden_size": 4096, "intermediate_size": 12288, "num_hidden_layers": 36, "num_attention_heads": 32}
+    | {"tie_word_embeddings": False},
+}
 
 MOST_ERROR = 0.25  # of the logits, relative; unrelated ones are off by 1.4. `trueup verify` is the sharp check
 
 Tokens = list[list[int]]
+Workload = tuple[Tokens, list[int], float]  # prompts, output lengths and the temperature
 
 
 def random_prompts(rng: random.Random, lengths: list[int]) -> Tokens:
@@ -76,10 +84,10 @@ def run_peer(peer: Any, prompts: Tokens, count: int) -> Tokens:
     return done[:, width:].tolist()
 
 
-def cpu(repeats: int, clock: Callable[[], float]) -> None:
+def cpu(repeats: int, clock: Callable[[], float], deterministic: bool) -> None:
     rng = random.Random(0)
     workloads = {"1 request": [32], "12 requests": [rng.randint(8, 256) for _ in range(12)]}
-    with Engine(SMOL, device="cpu", dtype="float32") as engine:
+    with Engine(SMOL, device="cpu", dtype="float32", deterministic=deterministic) as engine:
         peer = load_peer(SMOL, "cpu", torch.float32)
         for name, lengths in workloads.items():
             prompts, count = random_prompts(rng, lengths), 64
@@ -97,30 +105,40 @@ def cpu(repeats: int, clock: Callable[[], float]) -> None:
     print(f"best of {repeats}, {torch.get_num_threads()} threads, load average {os.getloadavg()[0]:.1f}")
 
 
-def write_qwen3_shape(folder: Path) -> None:
-    matrices = {
-        "self_attn.q_proj": (2048, 1024),
-        "self_attn.k_proj": (1024, 1024),
-        "self_attn.v_proj": (1024, 1024),
-        "self_attn.o_proj": (1024, 2048),
-        "mlp.gate_proj": (3072, 1024),
-        "mlp.up_proj": (3072, 1024),
-        "mlp.down_proj": (1024, 3072),
+def write_qwen3_shape(folder: Path, config: dict[str, Any]) -> None:
+    """A shard for each layer, all with the same values. They are still read from separate memory."""
+    hidden, width, head = config["hidden_size"], config["intermediate_size"], config["head_dim"]
+    queries, keys = head * config["num_attention_heads"], head * config["num_key_value_heads"]
+    generator = torch.Generator("cuda").manual_seed(0)
+
+    def drawn(*shape: int) -> torch.Tensor:
+        return (0.64 / hidden**0.5 * torch.randn(shape, device="cuda", generator=generator)).bfloat16().cpu()
+
+    ones = partial(torch.ones, dtype=torch.bfloat16)
+    layer = {
+        "self_attn.q_proj": drawn(queries, hidden),
+        "self_attn.k_proj": drawn(keys, hidden),
+        "self_attn.v_proj": drawn(keys, hidden),
+        "self_attn.o_proj": drawn(hidden, queries),
+        "mlp.gate_proj": drawn(width, hidden),
+        "mlp.up_proj": drawn(width, hidden),
+        "mlp.down_proj": drawn(hidden, width),
+        "input_layernorm": ones(hidden),
+        "post_attention_layernorm": ones(hidden),
+        "self_attn.q_norm": ones(head),
+        "self_attn.k_norm": ones(head),
     }
-    norms = {
-        "input_layernorm": 1024,
-        "post_attention_layernorm": 1024,
-        "self_attn.q_norm": 128,
-        "self_attn.k_norm": 128,
-    }
-    draw = partial(torch.randn, device="cuda", generator=torch.Generator("cuda").manual_seed(0))
-    tensors = {"embed_tokens": 0.02 * draw(151936, 1024), "norm": torch.ones(1024)}
-    for layer in range(28):
-        tensors |= {f"layers.{layer}.{name}": 0.02 * draw(shape) for name, shape in matrices.items()}
-        tensors |= {f"layers.{layer}.{name}": torch.ones(width) for name, width in norms.items()}
-    stored = {f"model.{name}.weight": tensor.bfloat16().cpu() for name, tensor in tensors.items()}
-    save_file(stored, folder / "model.safetensors")
-    (folder / "config.json").write_text(json.dumps(QWEN3_SHAPE))
+    table = drawn(config["vocab_size"], hidden)
+    shards = [{"model.embed_tokens.weight": table, "model.norm.weight": ones(hidden)}]
+    shards += [] if config["tie_word_embeddings"] else [{"lm_head.weight": table}]
+    for index in range(config["num_hidden_layers"]):
+        shards.append({f"model.layers.{index}.{name}.weight": tensor for name, tensor in layer.items()})
+    files = [folder / f"model-{index}.safetensors" for index in range(len(shards))]
+    with ThreadPoolExecutor() as writers:
+        list(writers.map(save_file, shards, files))
+    places = {name: file.name for shard, file in zip(shards, files, strict=True) for name in shard}
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": places}))
+    (folder / "config.json").write_text(json.dumps(config))
 
 
 def logit_error(engine: Engine, prompts: Tokens) -> float:
@@ -137,39 +155,58 @@ def least_bytes(engine: Engine, prompts: Tokens, outputs: list[int]) -> int:
     """What decoding must read: all the weights in each step, and a request's keys and values for each of its tokens."""
     per_key = sum(2 * layer.mixer.kv_heads * layer.mixer.head_dim for layer in engine.spec.layers)
     keys = sum(sum(range(len(prompt) + 1, len(prompt) + count)) for prompt, count in zip(prompts, outputs, strict=True))
-    weights = (engine.folder / "model.safetensors").stat().st_size
+    weights = sum(file.stat().st_size for file in engine.folder.glob("*.safetensors"))
+    if not engine.spec.tied_head:  # only a few rows of the embedding are read
+        weights -= engine.spec.vocab_size * engine.spec.hidden_size * engine.dtype.itemsize
     return weights * max(outputs) + keys * per_key * engine.kv_dtype.itemsize
 
 
-def gpu_workloads() -> dict[str, tuple[Tokens, list[int], float]]:
-    """Prompts, output lengths and the temperature."""
+def gpu_workloads(requests: int) -> dict[str, Workload]:
     rng = random.Random(0)
-    prompts = random_prompts(rng, [rng.randint(100, 1024) for _ in range(256)])
+    prompts = random_prompts(rng, [rng.randint(100, 1024) for _ in range(requests)])
     return {
         "1 request": (random_prompts(rng, [128]), [256], 0.0),
-        "256 requests": (prompts, [rng.randint(100, 1024) for _ in prompts], 0.6),
+        f"batch of {requests}": (prompts, [rng.randint(100, 1024) for _ in prompts], 0.6),
     }
 
 
-def gpu(repeats: int, kv_dtype: str | None) -> None:
-    workloads = gpu_workloads()
+def start_engine(folder: str, workloads: Collection[Workload], **options: Any) -> Engine:
+    """An engine with just enough room, whose logits are checked and whose kernels are compiled."""
+    room = max(sum(map(len, prompts)) + sum(outputs) + 16 * len(prompts) for prompts, outputs, _ in workloads)
+    start = time.perf_counter()
+    engine = Engine(folder, device="cuda", dtype="bf16", pool_tokens=room, **options)
+    loaded = time.perf_counter()
+    run_engine(engine, random_prompts(random.Random(1), [128]), [2])
+    print(f"start-up: {loaded - start:.1f} s to load, and {time.perf_counter() - loaded:.1f} s to the second token")
+    error = logit_error(engine, random_prompts(random.Random(1), [100, 128, 111]))
+    if not error < MOST_ERROR:
+        raise SystemExit(f"the logits are wrong: relative error {error:.2g}")
+    print(f"logits within {error:.1%}")
+    for prompts, outputs, temperature in workloads:  # the batch shrinks through its graphs
+        run_engine(engine, prompts, [count // 10 for count in outputs], temperature)
+    return engine
+
+
+def time_engine(engine: Engine, workloads: dict[str, Workload], repeats: int) -> None:
+    bandwidth = ceilings()[0] * 1e6
+    print(f"{torch.cuda.get_device_name()}: copy {bandwidth / 1e9:.0f} GB/s")
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats()
+    resting = torch.cuda.memory_allocated()
+    for name, (prompts, outputs, temperature) in workloads.items():
+        work = partial(run_engine, engine, prompts, outputs, temperature)
+        rate = sum(outputs) / min(timed(work)[0] for _ in range(repeats))
+        limit = sum(outputs) * bandwidth / least_bytes(engine, prompts, outputs)
+        print(f"{name}: {rate:.0f} tok/s (best of {repeats}), {rate / limit:.0%} of the limit of {limit:.0f}")
+    print(f"memory: {resting / 1e9:.1f} GB at rest, {torch.cuda.max_memory_reserved() / 1e9:.1f} GB at the peak")
+
+
+def gpu(repeats: int, shape: str, requests: int, **options: Any) -> None:
+    workloads = gpu_workloads(requests)
     with tempfile.TemporaryDirectory() as folder:
-        write_qwen3_shape(Path(folder))
-        room = sum(map(len, workloads["256 requests"][0])) + sum(workloads["256 requests"][1]) + 256 * 16
-        with Engine(folder, device="cuda", dtype="bf16", kv_dtype=kv_dtype, pool_tokens=room) as engine:
-            error = logit_error(engine, random_prompts(random.Random(1), [100, 128, 111]))
-            if not error < MOST_ERROR:
-                raise SystemExit(f"the logits are wrong: relative error {error:.2g}")
-            bandwidth = ceilings()[0] * 1e6
-            print(f"{torch.cuda.get_device_name()}: copy {bandwidth / 1e9:.0f} GB/s; logits within {error:.1%}")
-            for name, (prompts, outputs, temperature) in workloads.items():
-                work = partial(run_engine, engine, prompts, outputs, temperature)
-                rates = [sum(outputs) / timed(work)[0] for _ in range(repeats)]
-                limit = sum(outputs) * bandwidth / least_bytes(engine, prompts, outputs)
-                print(
-                    f"{name}: {max(rates):.0f} tok/s (best of {repeats}), {max(rates) / limit:.0%} of the limit of "
-                    f"{limit:.0f}; {rates[0]:.0f} at first, with compilation and capture"
-                )
+        write_qwen3_shape(Path(folder), SHAPES[shape])
+        with start_engine(folder, workloads.values(), **options) as engine:
+            time_engine(engine, workloads, repeats)
         if peer := load_peer(folder, "cuda", torch.bfloat16):
             prompts, [count], _ = workloads["1 request"]
             run_peer(peer, prompts, 2)
@@ -182,19 +219,24 @@ def main() -> None:
     )
     parser.add_argument("device", choices=["cpu", "gpu"])
     parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--deterministic", action="store_true", help="in the engine's deterministic mode")
     parser.add_argument("--kv-dtype", help="for gpu")
+    parser.add_argument("--shape", type=str.lower, choices=list(SHAPES), default="0.6b", help="for gpu")
+    parser.add_argument("--requests", type=int, default=256, help="for gpu: the size of the batch")
     parser.add_argument("--cpu-time", action="store_true", help="for cpu: on a busy machine, with OMP_NUM_THREADS=1")
     arguments = parser.parse_args()
-    if arguments.repeats < 1:
-        parser.error("--repeats must be at least 1")
+    if min(arguments.repeats, arguments.requests) < 1:
+        parser.error("--repeats and --requests must be at least 1")
     if arguments.device == "gpu" and not torch.cuda.is_available():
         parser.error("this benchmark needs a CUDA device")
     try:
         if arguments.device == "cpu":
-            cpu(arguments.repeats, time.process_time if arguments.cpu_time else time.perf_counter)
+            clock = time.process_time if arguments.cpu_time else time.perf_counter
+            cpu(arguments.repeats, clock, arguments.deterministic)
         else:
-            gpu(arguments.repeats, arguments.kv_dtype)
-    except EngineError as error:
+            options = {"kv_dtype": arguments.kv_dtype, "deterministic": arguments.deterministic}
+            gpu(arguments.repeats, arguments.shape, arguments.requests, **options)
+    except (EngineError, torch.OutOfMemoryError) as error:
         parser.error(str(error))
 
 

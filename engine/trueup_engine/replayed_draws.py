@@ -1,5 +1,6 @@
-"""With few requests, launching the head and the sampler takes longer than running them, so they get a graph too."""
+"""While all requests only decode, the head and the sampler get a graph too, and the logits are never widened."""
 
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import partial
 
@@ -10,21 +11,22 @@ from torch import Tensor
 from trueup_engine.backends.base import Buffers
 from trueup_engine.downloads import Download
 from trueup_engine.graphs import Graph, Graphs
+from trueup_engine.replay import bucket_of
 from trueup_engine.request import Outcome, Request, Scored
 from trueup_engine.runner import Runner, overflow_marks, overflowed
 from trueup_engine.sampling import Reading, sample_and_score, seeds_of
 from trueup_engine.step import Step
 
-_MOST_ROWS = 8
+_MOST_ROWS = 512  # a graph keeps the memory of its logits
 _MOST_TOKENS = 1 << 24  # they travel as float32, so that one copy brings everything
 
 
 class ReplayedDraws:
-    """Makes the calls of `read_out` on the same shapes: there is a graph for each number of rows, and no padding."""
+    """Draws what `read_out` would. Rows are padded as in `Replay`, with whatever their buffers hold."""
 
     def __init__(self, runner: Runner, graphs: Graphs) -> None:
         self._runner, self._graphs = runner, graphs
-        self._buffers = {rows: Buffers(runner.device, static=True) for rows in range(1, _MOST_ROWS + 1)}
+        self._buffers: dict[int, Buffers] = defaultdict(partial(Buffers, runner.device, static=True))
         self._captured: dict[int, Graph] = {}
 
     def read_out(self, step: Step, hidden: Tensor, requests: Sequence[Request]) -> Reading | None:
@@ -33,23 +35,23 @@ class ReplayedDraws:
         fits = 0 < step.rows == rows <= _MOST_ROWS and self._runner.model.spec.vocab_size <= _MOST_TOKENS
         if not (fits and all(map(_only_draws, requests, step.kv_lens.tolist()))):
             return None
-        buffers = self._buffers[rows]
-        inputs = (
-            buffers.scratch("hidden", (rows, hidden.shape[1]), hidden.dtype).copy_(hidden[:rows]),
-            buffers.upload("temperature", np.array([each.params.temperature for each in requests], np.float32)),
-            buffers.upload("seeds", seeds_of(requests)),
-        )
-        if rows in self._captured:
-            results = self._captured[rows]([])
+        padded = bucket_of(rows, 1)[0]
+        buffers, temperature, seeds = self._buffers[padded], np.zeros(padded, np.float32), np.zeros(padded, np.int64)
+        temperature[:rows], seeds[:rows] = [each.params.temperature for each in requests], seeds_of(requests)
+        kept = buffers.scratch("hidden", (padded, hidden.shape[1]), hidden.dtype)
+        kept[:rows] = hidden[:rows]
+        inputs = kept, buffers.upload("temperature", temperature), buffers.upload("seeds", seeds)
+        if padded in self._captured:
+            results = self._captured[padded]([])
         else:
-            draw = partial(self._draw, step, *inputs)
+            draw = partial(self._draw, *inputs)
             results = draw()
-            self._captured[rows] = self._graphs.capture(draw)
-        return Reading(results[0], _waiter(step, Download(results)))
+            self._captured[padded] = self._graphs.capture(draw)
+        return Reading(results[0, :rows], _waiter(step, Download(results)))
 
-    def _draw(self, step: Step, hidden: Tensor, temperature: Tensor, seeds: Tensor) -> Tensor:
+    def _draw(self, hidden: Tensor, temperature: Tensor, seeds: Tensor) -> Tensor:
         """The tokens, their log-probabilities and the overflow marks, as the rows of one tensor."""
-        logits, ops = self._runner.logits(step, hidden, None), self._runner.decode_backend.ops
+        logits, ops = self._runner.head(hidden), self._runner.decode_backend.ops
         settings = {"temperature": temperature, "top_k": None, "top_p": None, "min_p": None, "seeds": seeds}
         tokens, logprobs = sample_and_score(logits, ops, logits=logits, **settings)
         return torch.stack([tokens.float(), logprobs, overflow_marks(hidden)])
@@ -64,7 +66,7 @@ def _only_draws(request: Request, computed: int) -> bool:
 
 def _waiter(step: Step, download: Download) -> Callable[[], tuple[list[Outcome], set[int]]]:
     def wait() -> tuple[list[Outcome], set[int]]:
-        [(tokens, logprobs, marks)] = download.lists()
+        tokens, logprobs, marks = (values[: step.rows] for values in download.lists()[0])
         outcomes = [Outcome(Scored(int(token), logprob, {})) for token, logprob in zip(tokens, logprobs, strict=True)]
         return outcomes, overflowed(step, marks)
 

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from trueup_engine.backends.base import Buffers
 from trueup_engine.downloads import Download
@@ -58,12 +59,19 @@ def seeds_of(requests: Sequence[Request]) -> np.ndarray:
     return np.array(seeds, np.uint64).view(np.int64)
 
 
-def sample_and_score(raw: Tensor, ops: Ops, **arguments: Tensor | None) -> tuple[Tensor, Tensor]:
-    """The tokens of `ops.sample`, and their log-probabilities under the `raw` logits."""
+def sample_and_score(raw: Tensor, ops: Ops, logits: Tensor, **arguments: Tensor | None) -> tuple[Tensor, Tensor]:
+    """The tokens of `ops.sample`, and their log-probabilities under the `raw` logits. Neither need be float32."""
     if fusion := ops.fusions.get((ops.sample,)):
-        return fusion(raw=raw, **arguments)
-    tokens = ops.sample(**arguments)
-    return tokens, raw.log_softmax(-1).gather(1, tokens[:, None])[:, 0]
+        return fusion(raw=raw, logits=logits, **arguments)
+    tokens = ops.sample(logits=logits.float(), **arguments)
+    return tokens, _log_softmax(raw.float()).gather(1, tokens[:, None])[:, 0]
+
+
+def _log_softmax(logits: Tensor) -> Tensor:
+    """A GPU sums a row in an order that depends on the row's alignment, so all rows are given the same."""
+    vocab = logits.shape[1]
+    padded = functional.pad(logits, (0, -vocab % 4), value=-torch.inf) if vocab % 4 else logits
+    return padded.log_softmax(-1)[:, :vocab]
 
 
 def _keep_extras(outcome: Outcome, logits: Tensor, request: Request, first: int) -> None:
@@ -117,8 +125,10 @@ def _penalised(logits: Tensor, requests: Sequence[Request]) -> Tensor:
 def _score(logits: Tensor, tokens: Tensor, chosen: Tensor | None, top_counts: list[int]) -> Callable[[], list[Scored]]:
     """`chosen` holds the tokens' log-probabilities, if they are known. The result waits for the device when called."""
     if chosen is None or any(top_counts):
-        logprobs = logits.log_softmax(-1)
-        chosen = logprobs.gather(1, tokens[:, None])[:, 0]
+        logprobs = _log_softmax(logits)
+        beside_top = logprobs.gather(1, tokens[:, None])[:, 0]
+        # The two may differ in their last bits. Which one a row gets must not depend on what other rows ask for.
+        chosen = beside_top if chosen is None else beside_top.where(_upload(top_counts, np.bool_, logits), chosen)
     download = Download(tokens, chosen, *(logprobs.topk(max(top_counts)) if any(top_counts) else ()))
 
     def scores() -> list[Scored]:

@@ -1,31 +1,26 @@
+import ast
 import subprocess
 import sys
+from pathlib import Path
 
 import typer
 
 from trueup.bundled import bundled
 
 command = typer.Typer(
-    help="Time the engine or its attention kernels, beside whichever peers are installed.", no_args_is_help=True
-)
-# The scripts read their own arguments, --help included.
-_script = command.command(
-    context_settings={"allow_extra_args": True, "ignore_unknown_options": True}, add_help_option=False
+    help="Time the engine or its kernels, beside whichever peers are installed.", no_args_is_help=True
 )
 
 
-def _run(context: typer.Context) -> None:
-    script = bundled("engine/benchmarks") / f"{context.info_name}.py"
-    raise typer.Exit(subprocess.call([sys.executable, script, *context.args]))
+def _offer(script: Path) -> None:
+    """The script reads its own arguments, --help included. Importing it here would import torch."""
+    summary = (ast.get_docstring(ast.parse(script.read_bytes())) or "").partition("\n")[0]
+    settings = {"allow_extra_args": True, "ignore_unknown_options": True}
+
+    @command.command(script.stem.replace("_", "-"), help=summary, context_settings=settings, add_help_option=False)
+    def run(context: typer.Context) -> None:
+        raise typer.Exit(subprocess.call([sys.executable, script, *context.args]))
 
 
-@_script
-def attention(context: typer.Context) -> None:
-    """Paged attention on a GPU, against SGLang's Triton kernels and FlashAttention-3."""
-    _run(context)
-
-
-@_script
-def generation(context: typer.Context) -> None:
-    """Output tokens per second on a CPU or a GPU, against transformers."""
-    _run(context)
+for _script in sorted(bundled("engine/benchmarks").glob("[a-z]*.py")):
+    _offer(_script)

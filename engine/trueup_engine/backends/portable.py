@@ -2,6 +2,9 @@
 
 A *piece* is a run of one request's queries. Pieces of like shape form a *stack*, padded to one shape with copies of
 their own last query and last key, so that nothing is read that the request may not read.
+
+In deterministic mode each piece is a stack of its own, and all tiles have one shape. A query and a key have the places
+in them that their positions give, so a query meets the same arithmetic however its request is cut up.
 """
 
 from collections.abc import Iterator, Sequence
@@ -10,15 +13,19 @@ from dataclasses import dataclass, replace
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from trueup_engine.backends.base import AttentionSpec, Backend, Buffers, Ragged
 from trueup_engine.backends.visibility import Visibility, enumerate_runs, outside_contract
+from trueup_engine.ops import Ops, invariant
 
 ROWS_PER_PIECE = 256  # queries x group size
 CPU_TILE_ELEMENTS = 1 << 20  # scores, keys and values of one tile; about what the caches of a core hold
 DEVICE_TILE_ELEMENTS = 1 << 26
 FREE_PADDING = 1 << 16  # elements of padding that cost no more than another tile's calls
 KEPT_ELEMENTS = 1 << 23  # a plan keeps its masks and slots up to this size; beyond it each layer rebuilds them
+MOST_BAGGED_ROWS, MOST_BAGGED_KEYS = 4, 1 << 10  # a bag reads its values anew for each row, and adds them in turn
+FIXED_QUERIES, FIXED_KEYS = 8, 256  # the tile of deterministic mode
 
 
 @dataclass(frozen=True)
@@ -27,6 +34,7 @@ class Tile:
 
     slots: Tensor  # [keys * pieces]; keys come first, so the gathered cache folds into a batch of matrices as it lies
     hidden: Tensor | None  # bool [pieces, 1, queries, 1, keys]
+    bags: Tensor | None  # [pieces * q_heads, keys]: slot * kv_heads + head, so that a CPU decodes without a gather
 
 
 @dataclass(frozen=True)
@@ -35,8 +43,9 @@ class Stack:
     token: np.ndarray  # [pieces, queries]
     start: np.ndarray  # [pieces], the span of key indices
     stop: np.ndarray
-    keys_per_tile: int
+    columns: range  # of the tiles, counted from `start`; its step is the width of one
     tokens: Tensor | slice  # `token`, flat
+    own: slice | None = None  # in deterministic mode, the queries that are not padding
     tiles: Sequence[Tile] | None = None
 
 
@@ -55,10 +64,13 @@ class TorchBackend(Backend):
     def unsupported(self, spec: AttentionSpec) -> list[str]:
         return outside_contract(spec)
 
+    def deterministic(self) -> Backend:
+        return DeterministicTorchBackend()
+
     def plan(self, spec: AttentionSpec, batch: Ragged, buffers: Buffers) -> TorchPlan:
         plan = TorchPlan(spec, batch, Visibility.of(spec, batch), buffers.upload("page_table", batch.page_table))
-        stacks = list(_stacks(plan))
-        if sum(stack.token.size * (stack.stop - stack.start).max() for stack in stacks) <= KEPT_ELEMENTS:
+        stacks = list(self._stacks(plan))
+        if sum(stack.token.size * (stack.columns.stop - stack.columns.start) for stack in stacks) <= KEPT_ELEMENTS:
             stacks = [replace(stack, tiles=list(_tiles(plan, stack))) for stack in stacks]
         return replace(plan, stacks=stacks)
 
@@ -82,13 +94,50 @@ class TorchBackend(Backend):
             part, part_lse = _attend(plan, stack, rows, k_cache, v_cache, sinks)
             if v_scale is not None:
                 part *= v_scale.view(-1, 1, 1, 1)
-            out[stack.tokens] = part.transpose(1, 2).reshape(-1, spec.q_heads, spec.dv).to(q.dtype)
+            _put(out, stack, part)
             if lse is not None and part_lse is not None:
-                lse[stack.tokens] = part_lse.transpose(1, 2).reshape(-1, spec.q_heads)
+                _put(lse, stack, part_lse)
         return out, lse
 
+    def _stacks(self, plan: TorchPlan) -> Iterator[Stack]:
+        return _fitted_stacks(plan)
 
-def _stacks(plan: TorchPlan) -> Iterator[Stack]:
+
+class DeterministicTorchBackend(TorchBackend):
+    ops = Ops(
+        rmsnorm=invariant.rmsnorm,
+        gated_activation=invariant.gated_activation,
+        linear=invariant.linear,
+        sample=invariant.sample,
+    )
+
+    def deterministic(self) -> Backend:
+        return self
+
+    def _stacks(self, plan: TorchPlan) -> Iterator[Stack]:
+        seen, batch = plan.visibility, plan.batch
+        for request in np.flatnonzero(batch.q_lens)[:, None]:
+            prefix, first, count = (int(each[request[0]]) for each in (seen.prefix, seen.first_token, batch.q_lens))
+            for nth in range(-(prefix % FIXED_QUERIES), count, FIXED_QUERIES):
+                token = first + np.arange(nth, nth + FIXED_QUERIES).clip(0, count - 1)[None]
+                start, stop = seen.key_span(batch, request, token[:, 0], token[:, -1])
+                low, high = int(start[0]), int(stop[0])
+                columns = range(-(low % FIXED_KEYS), high + -high % FIXED_KEYS - low, FIXED_KEYS)
+                tokens = torch.from_numpy(token[0]).to(plan.spec.device)
+                yield Stack(request, token, start, stop, columns, tokens, slice(max(0, -nth), count - nth))
+
+
+def _put(results: Tensor, stack: Stack, part: Tensor) -> None:
+    """From [pieces, kv_heads, queries, group, ...]."""
+    rows = part.transpose(1, 2).reshape(-1, *results.shape[1:]).to(results.dtype)
+    if stack.own is None:
+        results[stack.tokens] = rows
+    else:
+        own = stack.token[0, stack.own]
+        results[own[0] : own[-1] + 1] = rows[stack.own]
+
+
+def _fitted_stacks(plan: TorchPlan) -> Iterator[Stack]:
     spec, batch = plan.spec, plan.batch
     queries_per_piece = max(1, ROWS_PER_PIECE * spec.kv_heads // spec.q_heads)
     request, nth = enumerate_runs(-(-batch.q_lens // queries_per_piece))
@@ -112,30 +161,44 @@ def _stacks(plan: TorchPlan) -> Iterator[Stack]:
         in_order = (np.diff(flat) == 1).all()
         tokens = slice(int(flat[0]), int(flat[-1]) + 1) if in_order else torch.from_numpy(flat).to(spec.device)
         keys_per_tile = max(256, int(limit // (len(chosen) * per_key[chosen].max())))
-        yield Stack(request[chosen], token, start[chosen], stop[chosen], keys_per_tile, tokens)
+        columns = range(0, int((stop - start)[chosen].max()), keys_per_tile)
+        yield Stack(request[chosen], token, start[chosen], stop[chosen], columns, tokens)
 
 
 def _tiles(plan: TorchPlan, stack: Stack) -> Iterator[Tile]:
     spec, seen, tree_mask = plan.spec, plan.visibility, plan.batch.tree_mask
     low, high = seen.low[stack.token][..., None], seen.high[stack.token][..., None]
-    longest = int((stack.stop - stack.start).max())
-    for offset in range(0, longest, stack.keys_per_tile):
-        padded = stack.start[:, None] + np.arange(offset, min(offset + stack.keys_per_tile, longest))
-        key = np.minimum(padded, stack.stop[:, None] - 1)  # [pieces, keys]
+    for offset in stack.columns:
+        padded = stack.start[:, None] + np.arange(offset, min(offset + stack.columns.step, stack.columns.stop))
+        key = padded.clip(stack.start[:, None], stack.stop[:, None] - 1)  # [pieces, keys]
         hidden = None
         if tree_mask is not None:
             new = key - seen.prefix[stack.request, None]
             column = np.maximum(new, 0)
             position = np.where(new < 0, key, seen.high[seen.first_token[stack.request, None] + column] - 1)[:, None]
             allowed = (new < 0)[:, None] | tree_mask[stack.token[..., None], column[:, None]]
-            hidden = (position < low) | (position >= high) | ~allowed | (padded > key)[:, None]
+            hidden = (position < low) | (position >= high) | ~allowed | (padded != key)[:, None]
         elif (padded[:, None, :1] < low).any() or (padded[:, None, -1:] >= high).any():
             hidden = (padded[:, None] < low) | (padded[:, None] >= high)
         column, within = np.divmod(key.T, spec.page_size)
         entry = column + stack.request * plan.page_table.shape[1]
         entries, offsets = torch.from_numpy(np.stack([entry.ravel(), within.ravel()])).to(spec.device)
         slots = offsets.add(plan.page_table.take(entries), alpha=spec.page_size)
-        yield Tile(slots, None if hidden is None else torch.from_numpy(hidden[:, None, :, None]).to(spec.device))
+        mask = None if hidden is None else torch.from_numpy(hidden[:, None, :, None]).to(spec.device)
+        yield Tile(slots, mask, _bags(spec, slots.view(-1, len(key)).T) if stack.token.shape[1] == 1 else None)
+
+
+def _bags(spec: AttentionSpec, slots: Tensor) -> Tensor | None:
+    """From [pieces, keys]. None where a gather and a product do better."""
+    group, keys = spec.q_heads // spec.kv_heads, slots.shape[1]
+    if (
+        spec.device.type != "cpu"
+        or spec.kv_dtype != torch.float32
+        or group > MOST_BAGGED_ROWS
+        or keys > MOST_BAGGED_KEYS
+    ):
+        return None
+    return (slots[:, None] * spec.kv_heads + torch.arange(spec.q_heads)[:, None] // group).reshape(-1, keys)
 
 
 def _gather(cache: Tensor, slots: Tensor, matrices: int) -> Tensor:
@@ -164,9 +227,12 @@ def _attend(
         return scores if tile.hidden is None else scores.masked_fill_(tile.hidden, -torch.inf)
 
     def weighted(weights: Tensor, tile: Tile) -> Tensor:
+        if tile.bags is not None and v_cache.is_contiguous():
+            values, factors = v_cache.view(-1, spec.dv), weights.view(tile.bags.shape)
+            return functional.embedding_bag(tile.bags, values, mode="sum", per_sample_weights=factors).view(shape)
         return torch.bmm(weights.view(*rows.shape[:2], -1), _gather(v_cache, tile.slots, matrices)).view(shape)
 
-    if stack.tiles is not None and len(stack.tiles) == 1 and sinks is None and not spec.return_lse:
+    if stack.tiles and len(stack.tiles) == 1 and stack.own is None and sinks is None and not spec.return_lse:
         return weighted(scores_of(stack.tiles[0]).softmax(-1), stack.tiles[0]), None
 
     # The peak starts finite, so that a tile with nothing visible adds zeros.

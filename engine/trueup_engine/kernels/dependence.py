@@ -11,11 +11,13 @@ from triton.language.extra import cuda
 def await_inputs(EARLY: tl.constexpr):
     """Every program must call this before it stores anything, or loads what a kernel of this package wrote.
 
-    A kernel then ends only after all those before it, so waiting for the last one is waiting for all.
+    A kernel then ends only after all those before it, so waiting for the last one is waiting for all. The next kernel
+    is let in first, so several may be waiting at once. None can starve an earlier one of room: it starts only when
+    every program of that one has come this far.
     """
     if EARLY:
-        cuda.gdc_wait()
         cuda.gdc_launch_dependents()
+        cuda.gdc_wait()
 
 
 @triton.jit

@@ -18,6 +18,11 @@ PEAK, MASS, RAW_PEAK, RAW_MASS, FIELDS = map(tl.constexpr, range(5))  # of `summ
 
 
 @triton.jit
+def _load_logits(row, token, vocab):
+    return tl.load(row + token, mask=token < vocab, other=-float("inf")).to(tl.float32)
+
+
+@triton.jit
 def _peak(values):
     return tl.maximum(tl.max(values, 1), LOWEST)[:, None]
 
@@ -38,12 +43,12 @@ def weigh_blocks(
     token, fields = block * BLOCK + tl.arange(0, BLOCK)[None, :], summary + row * FIELDS * blocks + block
     await_inputs(EARLY)
     temperature = tl.load(temperatures + row)
-    values = tl.load(logits + row * stride + token, mask=token < vocab, other=-float("inf"))
+    values = _load_logits(logits + row * stride, token, vocab)
     peak = _peak(values)
     tl.store(fields + PEAK * blocks, peak)
     tl.store(fields + MASS * blocks, tl.sum(_weights(values, peak, temperature), 1)[:, None])
     if raw is not None:
-        values = tl.load(raw + row * raw_stride + token, mask=token < vocab, other=-float("inf"))
+        values = _load_logits(raw + row * raw_stride, token, vocab)
         peak = _peak(values)
     tl.store(fields + RAW_PEAK * blocks, peak)
     tl.store(fields + RAW_MASS * blocks, tl.sum(tl.exp(values - peak), 1)[:, None])
@@ -83,9 +88,9 @@ def draw(
     raw_masses = tl.load(fields + RAW_MASS * blocks, mask=exists, other=0.0) * tl.exp(raw_peaks - raw_peak)
 
     first = _winner(masses, peaks, temperature > 0, stream, index, FIRST_BLOCK_DRAW, blocks) * WIDTH
-    values = tl.load(logits + row * stride + first + lane, mask=first + lane < vocab, other=-float("inf"))
+    values = _load_logits(logits + row * stride, first + lane, vocab)
     weights = _weights(values, _peak(values), temperature)
     token = first + _winner(weights, values, temperature > 0, stream, lane, 0, tl.minimum(vocab - first, WIDTH))
     tl.store(tokens + row, token)
-    chosen = tl.load(raw + row * raw_stride + token)
+    chosen = _load_logits(raw + row * raw_stride, token, vocab)
     tl.store(logprobs + row, chosen - raw_peak - tl.log(tl.sum(raw_masses, 1)[:, None]))

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor
 
 from trueup_engine.discovery import gathered
 from trueup_engine.kernels import interpreter, launch_options, load
+from trueup_engine.kernels.matmul_tiles import choose_tile
 from trueup_engine.ops import Ops, portable
 
 _WIDEST_NORM = 1 << 16  # a row is held in registers
@@ -102,6 +104,23 @@ def _matvec(
     return out
 
 
+def invariant_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """A row's result has the same bits among any other rows."""
+    return _matmul(x, weight, bias)
+
+
+def _matmul(x: Tensor, weight: Tensor, bias: Tensor | None, gate: tuple[Tensor, str] | None = None) -> Tensor:
+    opened, activation = gate or (None, None)
+    kernel, rows, (outputs, inputs) = load("matmul", x.device).matmul, len(x), weight.shape
+    tile, out = choose_tile(rows, outputs, inputs, x.device, x.dtype), x.new_empty(rows, outputs)
+    kernel[(-(-rows // tile.rows) * -(-outputs // tile.columns),)](
+        *_dense(x, weight, bias), out, opened, rows, outputs, outputs // 2 if gate else 0, inputs,
+        ACTIVATION=activation, ROWS=tile.rows, COLUMNS=tile.columns, DEPTH=tile.depth, RAGGED=inputs % tile.depth > 0,
+        HELD=inputs // tile.depth * tile.held, num_warps=tile.warps, num_stages=tile.stages, **launch_options(x.device),
+    )  # fmt: skip
+    return out
+
+
 def cache_write(
     k: Tensor,
     v: Tensor,
@@ -148,11 +167,14 @@ def sample_and_score(
     """`sample`'s tokens, and their log-probabilities under `raw`, which is like `logits`. Filters run in torch."""
     drawing, device, (rows, vocab) = load("drawing", raw.device), raw.device, raw.shape
     if top_k is not None or top_p is not None or min_p is not None:
-        weights = portable.kept_weights(logits - logits.amax(-1, keepdim=True), temperature, top_k, top_p, min_p)
+        weights = portable.kept_weights(
+            logits.float() - logits.amax(-1, keepdim=True), temperature, top_k, top_p, min_p
+        )
         logits = logits.masked_fill(weights == 0, -torch.inf)
     logits, raw, temperature = _dense_rows(logits), _dense_rows(raw), temperature.contiguous()
     blocks, strides = -(-vocab // portable.SAMPLING_BLOCK), (logits.stride(0), raw.stride(0))
-    summary, tokens, logprobs = raw.new_empty(rows, 4, blocks), seeds.new_empty(rows), raw.new_empty(rows)
+    summary, logprobs = temperature.new_empty(rows, 4, blocks), temperature.new_empty(rows)
+    tokens = seeds.new_empty(rows)
     programs, options = _row_blocks(rows * blocks, min(vocab, portable.SAMPLING_BLOCK), device, 1 << 11)
     drawing.weigh_blocks[(programs,)](
         logits, None if raw is logits else raw, temperature, summary, *strides, rows * blocks, blocks, vocab, **options
@@ -165,6 +187,12 @@ def sample_and_score(
         WIDTH=width, BLOCKS=_power_of_two(blocks), **options,
     )  # fmt: skip
     return tokens, logprobs
+
+
+def _sample_and_score_widened(raw: Tensor, logits: Tensor, **settings: Any) -> tuple[Tensor, Tensor]:
+    """The logits' dtype decides which of them a thread sums, and they come in float32 on some steps."""
+    wide = raw.float()
+    return sample_and_score(wide, wide if logits is raw else logits.float(), **settings)
 
 
 # The fusions below take the engine's own contiguous tensors. Each returns None for shapes that it does not serve.
@@ -200,6 +228,23 @@ def norm_linear_activation(
     opened = x.new_empty(len(x), len(weight) // 2)
     results = norm_linear(x, residual, norm_weight, eps, weight, bias, (opened, activation))
     return results and (*results, opened)
+
+
+def invariant_norm_linear_activation(
+    x: Tensor,
+    residual: Tensor | None,
+    norm_weight: Tensor,
+    eps: float,
+    weight: Tensor,
+    bias: Tensor | None,
+    activation: str,
+) -> tuple[Any, ...]:
+    """`norm_linear_activation` in two launches, for any number of rows."""
+    portable.require_activation(activation)
+    results = rmsnorm(x, norm_weight, eps, residual)
+    normed, total = results if isinstance(results, tuple) else (results, None)
+    opened = x.new_empty(len(x), len(weight) // 2)
+    return normed, total, _matmul(normed, weight, bias, (opened, activation)), opened
 
 
 def norm_rope_write(
@@ -243,4 +288,15 @@ TRITON_OPS = Ops(
         (sample,): sample_and_score,
     },
     **gathered("trueup_engine.kernels.launchers", "KERNELS"),
+)
+
+# The other kernels already treat a row alike in any batch. A fusion is here only if the batch cannot turn it off.
+DETERMINISTIC_OPS = replace(
+    TRITON_OPS,
+    linear=invariant_linear,
+    fusions={
+        (rmsnorm, invariant_linear, gated_activation): invariant_norm_linear_activation,
+        (rmsnorm, rope, cache_write): norm_rope_write,
+        (sample,): _sample_and_score_widened,
+    },
 )

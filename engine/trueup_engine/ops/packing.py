@@ -2,13 +2,18 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-PackedWeight = Callable[[Tensor, Tensor | None], Tensor]  # (x, bias) -> x @ weight.T + bias
-
 _ROWS_HINT = 16  # any number of rows works
+
+
+@dataclass(frozen=True, slots=True)
+class PackedWeight:
+    linear: Callable[[Tensor, Tensor | None], Tensor]  # (x, bias) -> x @ weight.T + bias
+    batch_invariant: bool = False  # whether a row's sums run in one order, whatever the number of rows
 
 
 def pack_weight(weight: Tensor) -> Tensor | PackedWeight:
@@ -25,7 +30,7 @@ def pack_weight(weight: Tensor) -> Tensor | PackedWeight:
 def _blocked(weight: Tensor) -> PackedWeight:
     packed = torch.ops.mkldnn._reorder_linear_weight(weight, _ROWS_HINT)
     multiply = torch.ops.mkldnn._linear_pointwise.default
-    return lambda x, bias: multiply(x, packed, bias, "none", [], "")
+    return PackedWeight(lambda x, bias: multiply(x, packed, bias, "none", [], ""))
 
 
 def _in_16_bits(weight: Tensor) -> PackedWeight | None:
@@ -47,4 +52,4 @@ def _in_16_bits(weight: Tensor) -> PackedWeight | None:
         out = multiply(x, packed)
         return out.mul_(undo) if bias is None else torch.addcmul(bias, out, undo)
 
-    return linear
+    return PackedWeight(linear, batch_invariant=True)

@@ -44,8 +44,8 @@ def rope(
         cos, sin = cos * factor, sin * factor
     both = torch.cat([q, k], 1)
     a, b = (both[..., 0:rotary:2], both[..., 1:rotary:2]) if interleaved else both[..., :rotary].chunk(2, -1)
-    turned_a = (a * cos).addcmul_(b, sin, value=-1)
-    b.copy_((b * cos).addcmul_(a, sin))
+    turned_a = (a * cos).sub_(b * sin)  # not addcmul, which may fuse the roundings of some elements and not others
+    b.copy_((b * cos).add_(a * sin))
     a.copy_(turned_a)
     q, k = both.split_with_sizes([q.shape[1], k.shape[1]], 1)
     return q, k
@@ -73,7 +73,7 @@ def linear(
     bias: Tensor | None = None,  # [out]
 ) -> Tensor:
     """x @ weight.T + bias, accumulated in float32."""
-    return functional.linear(x, weight, bias) if isinstance(weight, Tensor) else weight(x, bias)
+    return functional.linear(x, weight, bias) if isinstance(weight, Tensor) else weight.linear(x, bias)
 
 
 def cache_write(
@@ -160,9 +160,9 @@ def _least_kept(weights: Tensor, top_k: Tensor | None, top_p: Tensor | None) -> 
             return least
         rising.masked_fill_(rising < least, 0)
     assert top_p is not None
-    # Summing from the small end keeps the tail exact, so top_p = 1 drops nothing.
-    tail = rising.cumsum(-1)
-    dropped = (tail <= (1 - top_p[:, None]) * tail[:, -1:]).sum(-1, keepdim=True)
+    # Integers add up alike in any order, and so in any batch. They are rounded up, so that top_p = 1 drops nothing.
+    tail = (rising * 2.0 ** (62 - vocab.bit_length())).ceil_().long().cumsum_(-1)
+    dropped = (tail <= ((1 - top_p[:, None]) * tail[:, -1:]).long()).sum(-1, keepdim=True)
     return rising.gather(1, dropped.clamp(max=vocab - 1))
 
 
