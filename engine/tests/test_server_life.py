@@ -3,6 +3,7 @@
 import base64
 import http.client
 import json
+import math
 import os
 import signal
 import subprocess
@@ -32,7 +33,7 @@ class Puppet:
 
     def __init__(self, engine):
         self.engine, self.paused, self.error, self.steps_at_once = engine, False, None, 1
-        self.conversations = []
+        self.conversations, self.steps_left = [], math.inf
 
     def __getattr__(self, name):
         return getattr(self.engine, name)
@@ -41,9 +42,10 @@ class Puppet:
         if error := self.error:
             self.error = None
             raise error
-        if self.paused:
+        if self.paused or not self.steps_left:
             time.sleep(0.005)
             return []
+        self.steps_left -= 1
         return [update for _ in range(self.steps_at_once) for update in self.engine.step()]
 
     def chat_prompt(self, messages):
@@ -158,6 +160,16 @@ def test_the_key_guards_all_but_health(site):
 def test_bad_settings(settings):
     with pytest.raises(BadOption):
         server.Settings(**settings)
+
+
+def test_tokens_reach_the_client_while_the_engine_stalls(site, puppet):
+    site, puppet.steps_left = site(), 12
+    response = site.start(LONG | {"stream": True, "return_token_ids": True}).getresponse()
+    received = 0
+    while received < 12:
+        received += len(json.loads(response.readline()[6:])["choices"][0]["token_ids"])
+        response.readline()
+    assert received == 12
 
 
 def test_several_tokens_in_one_step(site, puppet):

@@ -10,9 +10,10 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.types import Receive, Scope, Send
 
 from trueup_engine import BadRequest, Engine
-from trueup_engine.server.driver import Driver, Job, Work
+from trueup_engine.server.driver import Driver
 from trueup_engine.server.formats import ChatFormat, Format, TextFormat, event
 from trueup_engine.server.images import conversation
+from trueup_engine.server.jobs import Job, Work
 from trueup_engine.server.replies import ApiError, json_reply
 from trueup_engine.server.schema import Body, ChatBody, TextBody, parse
 from trueup_engine.server.settings import MOST_PROMPT_SCORES, Settings

@@ -4,7 +4,6 @@ The loop sends commands through a queue. The thread answers with one batch of ne
 once however many requests there are.
 """
 
-import asyncio
 import logging
 import math
 import time
@@ -12,55 +11,13 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from queue import SimpleQueue
-from typing import Any
 
-from trueup_engine import BadRequest, Engine, EngineError, SamplingParams, Update
+from trueup_engine import BadRequest, Engine, EngineError
+from trueup_engine.server.jobs import Courier, Job, Letter
 from trueup_engine.server.metrics import Metrics
 from trueup_engine.server.replies import ApiError
 
 _log = logging.getLogger(__package__)
-Work = list[tuple[Any, SamplingParams]]  # a prompt and its parameters, for each choice
-News = list[tuple[int, Update]]  # with the index of the choice
-
-
-class Job:
-    """One HTTP request's choices. `prepare` runs on the engine's thread, since it has to tokenize."""
-
-    def __init__(self, prepare: Callable[[Engine], Work], choices: int, streamed: bool) -> None:
-        self.prepare, self.choices, self.streamed = prepare, choices, streamed
-        self.arrived = time.monotonic()
-        self.request_ids: list[int] = []  # this and `heard` belong to the engine's thread
-        self.heard = False
-        self.unfinished = choices
-        self._news: News = []
-        self._error: ApiError | None = None
-        self._changed = asyncio.Event()
-
-    async def news(self) -> News:
-        """Everything since the last call. A streamed job first hears that it was admitted, which may be no news."""
-        await self._changed.wait()
-        news, self._news = self._news, []
-        if self._error and not news:
-            raise self._error
-        if not self._error:
-            self._changed.clear()
-        self.unfinished -= sum(update.completion is not None for _, update in news)
-        return news
-
-    def tell(self, item: tuple[int, Update] | ApiError | None) -> None:
-        if isinstance(item, ApiError):
-            self._error = item
-        elif item:
-            self._news.append(item)
-        self._changed.set()
-
-
-_Letter = tuple[Job, tuple[int, Update] | ApiError | None]
-
-
-def _deliver(letters: list[_Letter]) -> None:
-    for job, item in letters:
-        job.tell(item)
 
 
 class Driver:
@@ -72,10 +29,10 @@ class Driver:
         self._max_queue = max_queue
         self._deadline = math.inf
         self._stopped = False
-        self._loop: asyncio.AbstractEventLoop | None = None
+        self._courier: Courier | None = None
         self._commands: SimpleQueue[Callable[[], None]] = SimpleQueue()
         self._owners: dict[int, tuple[Job, int]] = {}
-        self._letters: list[_Letter] = []
+        self._letters: list[Letter] = []
 
     @property
     def unavailable(self) -> ApiError | None:
@@ -90,7 +47,7 @@ class Driver:
             raise ApiError(429, f"the queue is full: its limit is {self._max_queue} choices", "queue_full")
 
     def submit(self, job: Job) -> None:
-        self._loop = asyncio.get_running_loop()
+        self._courier = self._courier or Courier()
         self._commands.put(partial(self._admit, job))
 
     def cancel(self, job: Job) -> None:
@@ -184,9 +141,9 @@ class Driver:
 
     def _post(self) -> None:
         letters, self._letters = self._letters, []
-        if letters and self._loop:
+        if letters and self._courier:
             with suppress(RuntimeError):  # the loop has closed, and nobody is left to tell
-                self._loop.call_soon_threadsafe(_deliver, letters)
+                self._courier.loop.call_soon_threadsafe(self._courier.deliver, letters)
 
 
 def _refusal(error: Exception) -> ApiError:

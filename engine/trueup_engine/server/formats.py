@@ -11,7 +11,7 @@ from typing import Any, ClassVar
 import orjson
 
 from trueup_engine import Completion
-from trueup_engine.server.driver import News
+from trueup_engine.server.jobs import News
 from trueup_engine.server.replies import not_finite
 from trueup_engine.server.schema import Body, TextBody
 from trueup_engine.server.spelling import Cursor, Spelling, id_name

@@ -8,7 +8,7 @@ from pydantic_core import PydanticCustomError
 
 from trueup_engine.params import SamplingParams
 from trueup_engine.server.replies import ApiError
-from trueup_engine.server.settings import LONGEST_STOP, MOST_CHOICES, MOST_STOPS
+from trueup_engine.server.settings import LONGEST_STOP, MOST_CHOICES, MOST_PARTS, MOST_STOPS
 
 Count = Annotated[int, Field(ge=0)]
 _SAMPLING = (
@@ -169,11 +169,20 @@ class ChatBody(Body):
         "modalities": (["text"],),
         "store": (False,),
     }
-    messages: list[Message] = Field(min_length=1, max_length=4096, fail_fast=True)
+    messages: list[Message] = Field(min_length=1, fail_fast=True)
     max_tokens: Count | None = None
     max_completion_tokens: Count | None = None
     logprobs: bool = False
     top_logprobs: Count = 0
+
+    @field_validator("messages", mode="before")
+    @classmethod
+    def _count_parts_before_reading_them(cls, messages: Any) -> Any:
+        if isinstance(messages, list):
+            contents = (each.get("content") for each in messages[:MOST_PARTS] if isinstance(each, dict))
+            if max(len(messages), sum(len(each) if isinstance(each, list) else 1 for each in contents)) > MOST_PARTS:
+                raise ValueError(f"there are more than {MOST_PARTS} messages or parts of them")
+        return messages
 
     @model_validator(mode="after")
     def _check_pairs(self) -> Self:

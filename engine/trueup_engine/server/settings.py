@@ -10,6 +10,7 @@ from trueup_engine.errors import BadOption
 MOST_CHOICES = 128  # for one prompt
 MOST_STOPS = 16
 LONGEST_STOP = 256  # characters
+MOST_PARTS = 4096  # of all the messages of a chat
 MOST_IMAGES = 16
 MOST_PROMPT_SCORES = 2**22  # log-probabilities of prompt tokens and their alternatives, in one reply
 
