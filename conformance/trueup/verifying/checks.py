@@ -1,9 +1,12 @@
 """The three checks in order. All of this runs in the process that holds the engine."""
 
 import tempfile
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
+
+import numpy as np
 
 from trueup.budgets.model import Formats
 from trueup.errors import CannotRun
@@ -13,18 +16,20 @@ from trueup.precision import STANDARD
 from trueup.results import Finding, Record, Result
 from trueup.stand_in import stands_in
 from trueup.tiny import write_tiny
+from trueup.verifying.choice_log import ChoiceLog
 from trueup.verifying.driving import Driver
 from trueup.verifying.end_to_end import compare
 from trueup.verifying.operations import Inspection
+from trueup.verifying.places import Places
 from trueup.verifying.plan import TINY, Plan, Stage
 from trueup.verifying.recording import Misscheduled, Recording
 from trueup.verifying.rounded import rounded_model
 from trueup.verifying.workload import Transcript
-from trueup_engine import Engine, EngineError, Trace
+from trueup_engine import Engine, EngineError, StepTrace, Trace
 from trueup_engine.backends import OWN_KERNELS, default_backend
 from trueup_engine.kernels import interpreter
 from trueup_engine.options import choose_device
-from trueup_reference import ModelError
+from trueup_reference import ModelError, load_model
 
 Stages = Generator[Stage, None, None]
 
@@ -81,9 +86,20 @@ def _checkpoint(plan: Plan, scratch: Path) -> str | Path:
     return folder if plan.model and folder.exists() else plan.model
 
 
+def _call_each(callbacks: Iterable[Callable[[StepTrace], None]], trace: StepTrace) -> None:
+    for callback in callbacks:
+        callback(trace)
+
+
+def _identical(first: dict[int, Transcript], second: dict[int, Transcript]) -> bool:
+    pairs = zip(first.values(), second.values(), strict=True)
+    return all(np.array_equal(one.logits, other.logits, equal_nan=True) for one, other in pairs)
+
+
 class _Checks:
     def __init__(self, driver: Driver, scratch: Path, result: Result) -> None:
         self.driver, self.scratch, self.result = driver, scratch, result
+        self.choices = ChoiceLog()  # of the first run, which shows whether the model makes any
 
     def run(self) -> Stages:
         """No engine is open while the reference runs."""
@@ -92,12 +108,14 @@ class _Checks:
         with driver.open(driver.plan.dtype, driver.plan.kv_dtype) as engine:
             self.folder, self.spec, formats = engine.folder, engine.spec, driver.formats(engine)
             self._describe(engine, formats)
-            engine.trace = Trace.to_folder(self.scratch / "trace")
+            dump = Trace.to_folder(self.scratch / "trace").callback
+            engine.trace = Trace(partial(_call_each, (dump, self.choices)))
             traced = yield from driver.send(engine, "the traced run")
             # A trace cannot look inside a CUDA graph. The run above has captured them all, and this one replays them.
-            engine.trace = None
-            plain = yield from driver.send(engine, "the untraced run")
+            plain = yield from self._send_untraced(driver, engine, "the untraced run")
         del engine
+        if not any(each.cached for each in plain.values()):
+            result.notes.append("no request got a prefix from the cache")
 
         yield Stage("(b) judging each operation")
         if inspection := self._inspect(traced, self.scratch / "trace", formats):
@@ -130,11 +148,33 @@ class _Checks:
         for layer, reason in engine.fallbacks.items():
             result.records.append(Record(f"layer {layer}", "declined", note=f"a layer ran on torch instead: {reason}"))
         result.notes.append(f"{', '.join(settings)}, prompts of up to {longest:,} tokens")
-        windows = [group.retention.span or 0 for group in engine.cache.groups]
-        if max(windows) >= longest:
-            result.notes.append(
-                f"no prompt fills the sliding window of {max(windows):,} keys; --tokens makes one longer"
-            )
+        for retention in (group.retention for group in engine.cache.groups):
+            if retention.span and retention.span >= longest:
+                what = "sliding window" if retention.window else "attention chunk"
+                result.notes.append(f"no prompt fills the {what} of {retention.span:,} keys; --tokens makes one longer")
+
+    def _send_untraced(
+        self, driver: Driver, engine: Engine, activity: str
+    ) -> Generator[Stage, None, dict[int, Transcript]]:
+        """Its discrete choices come from a traced twin, which runs afterwards so as to leave it nothing in memory.
+
+        The twin has the same tokens and batches, so it chooses alike if the kernels are repeatable. Its logits may
+        still differ, since a graph pads the head's rows too. A second twin then tells whether the kernels are.
+        """
+        engine.trace = None
+        plain = yield from driver.send(engine, activity)
+        if not self.choices:
+            return plain
+        log = ChoiceLog()
+        engine.trace = Trace(log)
+        twin = yield from driver.send(engine, activity)
+        engine.trace = Trace(ChoiceLog())
+        if not (_identical(twin, plain) or _identical(twin, (yield from driver.send(engine, activity)))):
+            self.result.notes.append(f"{activity} is not repeatable bit for bit, so its discrete choices are unknown")
+            return plain
+        tokens, places = {key: each.tokens for key, each in twin.items()}, Places(load_model(self.folder), self.spec)
+        pairs = zip(plain.items(), twin, strict=True)
+        return {key: log.attached(each, request, tokens, places) for (key, each), request in pairs}
 
     def _inspect(self, transcripts: dict[int, Transcript], trace: Path, formats: Formats) -> Inspection | None:
         try:
@@ -188,7 +228,8 @@ class _Checks:
         yield Stage("loading the model in fp32")
         with driver.open("fp32", "fp32") as engine:
             engine.trace = trace
-            return (yield from driver.send(engine, "the fp32 run")), driver.formats(engine)
+            send = Driver.send if trace else self._send_untraced
+            return (yield from send(driver, engine, "the fp32 run")), driver.formats(engine)
 
     def _add(self, records: list[Record], findings: list[Finding], sensitivity: str) -> None:
         self.result.records += records

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from trueup.draws import Draws
+from trueup_engine.spec import ModelSpec
+from trueup_reference import Call
 
 # Names and numbers recur, so a trained model looks far back and is sure of what it finds there.
 SENTENCES = (
@@ -38,6 +40,8 @@ class Transcript:
     logits: np.ndarray  # [positions, vocabulary], for the last of those tokens
     prompt_length: int
     cached: int = 0  # tokens that the prefix cache supplied
+    # What the engine chose in a discrete call, in the given shape, and masked where that is unknown. None if all is.
+    choices: Callable[[Call, tuple[int, ...]], np.ma.MaskedArray] | None = None
 
     @property
     def scored_from(self) -> int:
@@ -54,13 +58,21 @@ def step_tokens(longest: int) -> int:
 
 
 def design(
-    vocabulary: int, encode: Callable[[str], list[int]] | None, longest: int, page_size: int, draws: Draws
+    vocabulary: int,
+    encode: Callable[[str], list[int]] | None,
+    longest: int,
+    page_size: int,
+    draws: Draws,
+    spec: ModelSpec | None = None,
 ) -> tuple[Request, ...]:
     """Five requests that overlap.
 
     The long prompt is chunked while the short one decodes. A third decodes across a page's edge. The fourth starts
     like the long one, and parts from it within a page. The last arrives when others have left their pages dirty. The
     batch of decoding requests shrinks and grows again, so graphs are replayed with padding and with new contents.
+
+    If `spec` has recurrent layers, the fourth parts from the long one at its last page's end, where a snapshot is
+    always kept. If it has chunked attention, a sixth takes a cached prefix within a chunk, and decodes into the next.
     """
 
     def noise(count: int) -> list[int]:
@@ -77,11 +89,18 @@ def design(
         return tokens[:count]
 
     long = prompt(longest)
-    shared = max(1, min(32, longest // 2) // page_size) * page_size
-    return (
+    mixers = [layer.mixer for layer in spec.layers if layer.mixer] if spec else []
+    shared, arrival = max(1, min(32, longest // 2) // page_size) * page_size, 4
+    if any(mixer.recurrent_state for mixer in mixers):  # its chunks end with pages, so the long prompt takes more steps
+        shared, arrival = (longest - 1) // page_size * page_size, 6
+    requests = [
         Request("the short request", prompt(5), arrival=0, new_tokens=7),
         Request("the long request", long, arrival=0, new_tokens=9, scored_from=max(0, longest - 160)),
         Request("the request at a page's edge", prompt(max(page_size, 16) - 1), arrival=1, new_tokens=6),
-        Request("the request with a cached prefix", long[: shared + 3] + noise(6), 4, new_tokens=6, scored_from=shared),
+        Request("the request with a cached prefix", long[: shared + 3] + noise(6), arrival, 6, scored_from=shared),
         Request("the late request", noise(1), arrival=9, new_tokens=3),
-    )
+    ]
+    chunks = [state.retention.chunk for mixer in mixers if (state := mixer.state) and state.retention.chunk]
+    if chunks and (end := longest // chunks[0] * chunks[0] - 3) > 0:
+        requests.append(Request("the request at a chunk's edge", long[: end - 1] + noise(1), 5, 6, scored_from=end - 1))
+    return tuple(requests)
