@@ -50,6 +50,15 @@ class Config:
             raise self.invalid(key, f"it must be at most {most}")
         return value
 
+    def spelling(self, *keys: str) -> str:
+        """Whichever of these names for one setting the config uses, or else the first."""
+        self._read.update(keys)
+        first, *others = [key for key in keys if self._values.get(key) is not None] or keys[:1]
+        for key in others:
+            if self._values[key] != self._values[first]:
+                raise self.invalid(key, f"it must agree with {first}")
+        return first
+
     def section(self, key: str) -> "Config":
         return Config(self.get(key, dict, {}), f"{self._prefix}{key}.")
 
