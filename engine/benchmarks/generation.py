@@ -63,9 +63,15 @@ def timed(work: Callable[[], Tokens], clock: Callable[[], float] = time.perf_cou
 
 
 def run_engine(engine: Engine, prompts: Tokens, outputs: list[int], temperature: float = 0.0) -> Tokens:
-    engine.evict()  # a repeat must not find its prompts cached
     params = [SamplingParams(max_tokens=count, temperature=temperature, ignore_eos=True) for count in outputs]
     return [completion.token_ids for completion in engine.generate(prompts, params)]
+
+
+def timed_engine(
+    engine: Engine, workload: Workload, clock: Callable[[], float] = time.perf_counter
+) -> tuple[float, Tokens]:
+    engine.evict()  # a repeat must not find its prompts cached
+    return timed(partial(run_engine, engine, *workload), clock)
 
 
 def load_peer(path: str, device: str, dtype: torch.dtype) -> Any:
@@ -93,7 +99,7 @@ def cpu(repeats: int, clock: Callable[[], float], deterministic: bool) -> None:
             prompts, count = random_prompts(rng, lengths), 64
             ours, theirs = [], []
             for _ in range(repeats):
-                seconds, tokens = timed(partial(run_engine, engine, prompts, [count] * len(prompts)), clock)
+                seconds, tokens = timed_engine(engine, (prompts, [count] * len(prompts), 0.0), clock)
                 ours.append(count * len(prompts) / seconds)
                 if peer:
                     seconds, peer_tokens = timed(partial(run_peer, peer, prompts, count), clock)
@@ -182,8 +188,9 @@ def start_engine(folder: str, workloads: Collection[Workload], **options: Any) -
     if not error < MOST_ERROR:
         raise SystemExit(f"the logits are wrong: relative error {error:.2g}")
     print(f"logits within {error:.1%}")
-    for prompts, outputs, temperature in workloads:  # the batch shrinks through its graphs
-        run_engine(engine, prompts, [count // 10 for count in outputs], temperature)
+    for prompts, outputs, temperature in workloads:  # the batch shrinks through its graphs, with a long request in it
+        longest, brief = [10] * (max(map(len, prompts)) + max(outputs) // 2), [count // 10 for count in outputs]
+        run_engine(engine, [longest, *prompts[1:]], [max(brief) + 2, *brief[1:]], temperature)
     return engine
 
 
@@ -194,8 +201,7 @@ def time_engine(engine: Engine, workloads: dict[str, Workload], repeats: int) ->
     torch.cuda.reset_peak_memory_stats()
     resting = torch.cuda.memory_allocated()
     for name, (prompts, outputs, temperature) in workloads.items():
-        work = partial(run_engine, engine, prompts, outputs, temperature)
-        rate = sum(outputs) / min(timed(work)[0] for _ in range(repeats))
+        rate = sum(outputs) / min(timed_engine(engine, (prompts, outputs, temperature))[0] for _ in range(repeats))
         limit = sum(outputs) * bandwidth / least_bytes(engine, prompts, outputs)
         print(f"{name}: {rate:.0f} tok/s (best of {repeats}), {rate / limit:.0%} of the limit of {limit:.0f}")
     print(f"memory: {resting / 1e9:.1f} GB at rest, {torch.cuda.max_memory_reserved() / 1e9:.1f} GB at the peak")

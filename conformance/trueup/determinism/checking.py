@@ -37,7 +37,7 @@ class _Place(NamedTuple):
 
 
 def check(trial: Trial, failures: Path | None = None, backend: Backend | None = None) -> Result:
-    """Stops at the first way that differs. `failures` is the folder for a reproducer. `backend` replaces the trial's."""
+    """Stops at the first way that differs. A reproducer goes into `failures`. `backend` replaces the trial's."""
     result = Result(trial.backend, suite=SUITE, group=trial.family, dtype=trial.dtype, ran="device")
     try:
         backend = (backend or load_backend(trial.backend)).deterministic()

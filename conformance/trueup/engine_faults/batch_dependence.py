@@ -1,4 +1,4 @@
-"""Backends that claim to be deterministic. Every result of theirs is accurate, but its last bits depend on the batch."""
+"""Backends that claim to be deterministic. Their results are accurate, but the last bits depend on the batch."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace

@@ -2,6 +2,7 @@
 
 import itertools
 import sys
+from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -11,6 +12,7 @@ from trueup.budgets.linear import expected_linear
 from trueup.budgets.rmsnorm import expected_rmsnorm, expected_sum
 from trueup.budgets.rope import expected_rope
 from trueup_engine.kernels import ops
+from trueup_engine.kernels.matmul_tiles import Tile
 from trueup_engine.ops import portable
 
 DEVICE = torch.device(sys.argv[1])
@@ -29,17 +31,27 @@ def require(expected, actual):
     assert expected.used(host(actual).astype(np.float64)).max() <= 1
 
 
-def check_projections(name, outputs, inputs, activation, extras):
+def check_projections(name, outputs, inputs, activation, extras, rows=1):
     weight, bias = normal(name, outputs, inputs) / 16, normal(name, outputs) if extras else None
-    x, gains, residual = normal(name, 1, inputs), normal(name, inputs), normal(name, 1, inputs) if extras else None
+    x, gains = normal(name, rows, inputs), normal(name, inputs)
+    residual = normal(name, rows, inputs) if extras else None
     arguments = (x, residual, gains, 0.1, weight, bias)
-    *gating, gated = ops.norm_linear_activation(*arguments, activation)
-    for normed, total, out in (ops.norm_linear(*arguments), gating):
+    fusion = ops.norm_linear_activation if rows == 1 else ops.invariant_norm_linear_activation
+    *gating, gated = fusion(*arguments, activation)
+    for normed, total, out in filter(None, (ops.norm_linear(*arguments), gating)):
         require(expected_rmsnorm(host(x), host(gains), 0.1, host(residual), dtype=name), normed)
         require(expected_linear(host(normed), host(weight), host(bias), dtype=name), out)
         if extras:
             require(expected_sum(host(x), host(residual), dtype=name), total)
     require(expected_gated_activation(host(out), activation, dtype=name), gated)
+
+
+def check_rows_ignore_their_batch(name, outputs, inputs, counts):
+    """On an H100 the counts take different tiles."""
+    weight, x = normal(name, outputs, inputs), normal(name, max(counts) + 3, inputs)
+    together = ops.invariant_linear(x, weight)
+    for count in counts:
+        assert torch.equal(ops.invariant_linear(x[3 : 3 + count].clone(), weight), together[3 : 3 + count])
 
 
 def check_store(name, kv_dtype, tokens, heads, d, with_norms):
@@ -74,13 +86,26 @@ def check_scores(vocab, penalty):
     assert ((tokens >= 0) & (tokens < vocab)).all(), "the next step looks these up before the host has seen them"
     assert torch.equal(tokens[4:], portable.sample(logits, temperature, None, None, None, seeds)[4:])
     torch.testing.assert_close(logprobs, raw.log_softmax(-1).gather(1, tokens[:, None])[:, 0], equal_nan=True)
+    if not penalty:
+        narrow, wide = raw.bfloat16(), raw.bfloat16().float()
+        results = [ops.sample_and_score(each, each, temperature, None, None, None, seeds) for each in (narrow, wide)]
+        torch.testing.assert_close(*results, equal_nan=True)
 
 
 torch.manual_seed(0)
 for dtype in DTYPES:
     for shape in ((262, 1024, "silu", True), (34, 4104, "gelu_tanh", True), (6, 72, "gelu", False)):
         check_projections(dtype, *shape)
+    check_projections(dtype, 262, 1024, "silu", True, rows=5)
+    check_projections(dtype, 34, 72, "gelu", False, rows=70)
     check_store(dtype, None, 37, [6, 2, 2], 128, True)
     check_store(dtype, torch.float8_e5m2, 1, [3, 3, 3], 80, dtype != "fp16")
+with patch.object(ops, "choose_tile", lambda *_: Tile(8, 16, 64, 2, 1, held=True)):
+    check_projections("bf16", 38, 128, "silu", True, rows=11)
+if DEVICE.type == "cpu":
+    check_rows_ignore_their_batch("fp32", 70, 600, (1, 65))
+else:
+    for dtype, shape in itertools.product(("bf16", "fp16"), ((1024, 1024), (9000, 1024), (1024, 2048))):
+        check_rows_ignore_their_batch(dtype, *shape, (1, 9, 17, 129, 257, 600, 2100))
 for sizes in itertools.product((7, 50_257), (0, 3)):
     check_scores(*sizes)

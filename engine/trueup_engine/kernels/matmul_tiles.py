@@ -1,6 +1,10 @@
-"""Which tile `kernels/matmul.py` takes. Under none does a row's sum run in another order."""
+"""Which tile `kernels/matmul.py` takes, and whether it beats cuBLAS. Tuned on an H100, in whole decoder layers.
 
-from functools import cache
+There, all these tiles give the same bits. Any other device gets one tile for any number of rows.
+"""
+
+from functools import cache, lru_cache
+from types import MappingProxyType
 from typing import NamedTuple
 
 import torch
@@ -14,20 +18,59 @@ class Tile(NamedTuple):
     stages: int
     held: bool = False  # whether a program loads all its weights at once, while the kernels before still run
 
+    def programs(self, rows: int, outputs: int) -> int:
+        return -(-rows // self.rows) * -(-outputs // self.columns)
 
-_INTERPRETED = Tile(64, 512, 512, 4, 1)
-_ANY_GPU = Tile(64, 64, 32, 4, 3)
+
+# Few rows are bound by what one multiprocessor can load, so they take the smallest tile that makes a single wave.
+_ONE_WAVE = (
+    Tile(64, 16, 256, 4, 5),
+    Tile(64, 32, 256, 4, 4),
+    Tile(64, 64, 128, 4, 4),
+    Tile(64, 128, 128, 8, 4),
+    Tile(128, 128, 64, 8, 6),
+)
+_SHALLOW, _LARGE, _UNTUNED = Tile(64, 64, 64, 4, 6), Tile(128, 128, 64, 4, 3), Tile(64, 64, 32, 4, 3)
+_INTERPRETED_SIDE = 512
+# By rows and inputs. With 3,072 inputs, holding the weights no longer paid.
+_HELD = MappingProxyType(
+    {
+        (8, 1024): Tile(8, 16, 1024, 2, 1, held=True),
+        (8, 2048): Tile(8, 16, 1024, 4, 1, held=True),
+        (16, 1024): Tile(16, 32, 1024, 4, 1, held=True),
+    }
+)
+_HELD_WAVES = 3
 
 
 @cache
-def is_tuned(device: torch.device, dtype: torch.dtype) -> bool:
-    return device.type == "cuda" and dtype.itemsize == 2 and torch.cuda.get_device_capability(device) == (9, 0)
+def _tuned_multiprocessors(device: torch.device) -> int:
+    """0 unless the device is a Hopper GPU."""
+    hopper = device.type == "cuda" and torch.cuda.get_device_capability(device) == (9, 0)
+    return torch.cuda.get_device_properties(device).multi_processor_count if hopper else 0
 
 
+def beats_cublas(rows: int, weight: torch.Tensor) -> bool:
+    """It wins by starting early and by fusing the activation, which count for less the longer a product takes."""
+    most_rows = 256 if weight.numel() <= 1 << 23 else 64
+    tuned = _tuned_multiprocessors(weight.device) and weight.itemsize == 2 and weight.shape[1] % 256 == 0
+    return bool(tuned) and 0 < rows <= most_rows and weight.is_contiguous()
+
+
+@lru_cache(maxsize=1024)
 def choose_tile(rows: int, outputs: int, inputs: int, device: torch.device, dtype: torch.dtype) -> Tile:
     if device.type == "cpu":
-        return _INTERPRETED._replace(
-            columns=min(_INTERPRETED.columns, max(16, 1 << (outputs - 1).bit_length())),
-            depth=min(_INTERPRETED.depth, max(16, 1 << (inputs - 1).bit_length())),
-        )
-    return _ANY_GPU
+        columns, depth = (min(_INTERPRETED_SIDE, max(16, 1 << (size - 1).bit_length())) for size in (outputs, inputs))
+        return Tile(64, columns, depth, 4, 1)
+    wave = _tuned_multiprocessors(device)
+    if not wave or dtype.itemsize != 2 or inputs % 16:  # the deep tiles need aligned rows
+        return _UNTUNED
+    held = _HELD.get((rows + -rows % 8, inputs))
+    if held and held.programs(rows, outputs) <= _HELD_WAVES * wave:
+        return held
+    for tile in _ONE_WAVE:
+        if tile.programs(rows, outputs) <= wave:
+            return tile
+    if rows <= 64:
+        return _SHALLOW if inputs <= 1024 else _ONE_WAVE[2]
+    return _ONE_WAVE[-1] if rows <= 256 else _LARGE

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from trueup_engine.discovery import gathered
 from trueup_engine.kernels import interpreter, launch_options, load
-from trueup_engine.kernels.matmul_tiles import choose_tile
+from trueup_engine.kernels.matmul_tiles import beats_cublas, choose_tile
 from trueup_engine.ops import Ops, portable
 
 _WIDEST_NORM = 1 << 16  # a row is held in registers
@@ -75,8 +75,10 @@ def gated_activation(x: Tensor, activation: str = "silu") -> Tensor:
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """Several rows go to torch, and so to cuBLAS. `weight` must not be a result of the kernels just before."""
-    return _matvec(x, weight, bias) if _is_matvec(x, weight) else portable.linear(x, weight, bias)
+    """Many rows go to torch, and so to cuBLAS. `weight` is read early, so it must not be a Triton kernel's result."""
+    if _is_matvec(x, weight):
+        return _matvec(x, weight, bias)
+    return _matmul(x, weight, bias) if beats_cublas(len(x), weight) else portable.linear(x, weight, bias)
 
 
 def _is_matvec(x: Tensor, weight: Tensor) -> bool:
@@ -113,7 +115,7 @@ def _matmul(x: Tensor, weight: Tensor, bias: Tensor | None, gate: tuple[Tensor, 
     opened, activation = gate or (None, None)
     kernel, rows, (outputs, inputs) = load("matmul", x.device).matmul, len(x), weight.shape
     tile, out = choose_tile(rows, outputs, inputs, x.device, x.dtype), x.new_empty(rows, outputs)
-    kernel[(-(-rows // tile.rows) * -(-outputs // tile.columns),)](
+    kernel[(tile.programs(rows, outputs),)](
         *_dense(x, weight, bias), out, opened, rows, outputs, outputs // 2 if gate else 0, inputs,
         ACTIVATION=activation, ROWS=tile.rows, COLUMNS=tile.columns, DEPTH=tile.depth, RAGGED=inputs % tile.depth > 0,
         HELD=inputs // tile.depth * tile.held, num_warps=tile.warps, num_stages=tile.stages, **launch_options(x.device),
@@ -224,6 +226,8 @@ def norm_linear_activation(
     activation: str,
 ) -> tuple[Tensor, ...] | None:
     """What `norm_linear` returns, and the gated activation of the projection."""
+    if not _is_matvec(x, weight) and beats_cublas(len(x), weight):
+        return invariant_norm_linear_activation(x, residual, norm_weight, eps, weight, bias, activation)
     portable.require_activation(activation)
     opened = x.new_empty(len(x), len(weight) // 2)
     results = norm_linear(x, residual, norm_weight, eps, weight, bias, (opened, activation))

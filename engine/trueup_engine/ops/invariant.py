@@ -14,6 +14,7 @@ from trueup_engine.ops import portable
 from trueup_engine.ops.packing import PackedWeight
 
 _CPU_ROWS, _DEVICE_ROWS = 16, 128  # of every product that the library is asked for
+_ALIGNMENT = 32  # elements; MKL sums a row in an order that depends on its address
 
 
 def rmsnorm(x: Tensor, weight: Tensor, eps: float, residual: Tensor | None = None) -> Tensor | tuple[Tensor, Tensor]:
@@ -41,8 +42,10 @@ def linear(x: Tensor, weight: Tensor | PackedWeight, bias: Tensor | None = None)
     if not isinstance(weight, Tensor) and weight.batch_invariant:
         return weight.linear(x, bias)
     rows = _CPU_ROWS if x.device.type == "cpu" else _DEVICE_ROWS
-    tiles = functional.pad(x, (0, 0, 0, -len(x) % rows)).contiguous().split(rows)
-    return torch.cat([portable.linear(tile, weight, bias) for tile in tiles])[: len(x)]
+    count, width = x.shape
+    padded = x.new_zeros(count + -count % rows, width + -width % _ALIGNMENT)[:, :width]
+    padded[:count] = x
+    return torch.cat([portable.linear(tile, weight, bias) for tile in padded.split(rows)])[:count]
 
 
 def sample(
