@@ -40,10 +40,18 @@ def _llama3(rope: Config, inv_freq: np.ndarray) -> Scaled:
     return inv_freq * (kept + (1 - kept) / rope.number("factor")), 1.0
 
 
+def _stretch(rope: Config) -> float:
+    return rope.number("factor", rope.count("max_position_embeddings") / rope.count("original_max_position_embeddings"))
+
+
+def _sharpening(rope: Config, strength: float) -> float:
+    return 1 + 0.1 * strength * math.log(max(_stretch(rope), 1))
+
+
 def _yarn(rope: Config, inv_freq: np.ndarray) -> Scaled:
     """YaRN (Peng et al., 2023). As in its authors' code, the ramp is linear in the pair's index, not in its turns."""
     pairs, original = len(inv_freq), rope.count("original_max_position_embeddings")
-    stretch = rope.number("factor", rope.count("max_position_embeddings") / original)
+    stretch = _stretch(rope)
 
     def pair_that_turns(times: float) -> float:
         return pairs * math.log(original / (2 * math.pi * times), rope.number("rope_theta"))
@@ -54,19 +62,16 @@ def _yarn(rope: Config, inv_freq: np.ndarray) -> Scaled:
     low, high = max(low, 0), min(high, 2 * pairs - 1)
     slowed = np.clip((np.arange(pairs) - low) / (high - low or 0.001), 0, 1)
 
-    def sharpening(strength: float) -> float:
-        return 1 + 0.1 * strength * math.log(max(stretch, 1))
-
-    factor = sharpening(1)
+    factor = _sharpening(rope, 1)
     if rope.get("mscale") and rope.get("mscale_all_dim"):
-        factor = sharpening(rope.number("mscale")) / sharpening(rope.number("mscale_all_dim"))
+        factor = _sharpening(rope, rope.number("mscale")) / _sharpening(rope, rope.number("mscale_all_dim"))
     return inv_freq * (1 - slowed + slowed / stretch), rope.number("attention_factor", factor)
 
 
 SCALINGS = MappingProxyType({"default": _plain, "linear": _linear, "llama3": _llama3, "yarn": _yarn})
 
 
-def read_rotary(config: Config, head_dim: int) -> Rotary:
+def _settings(config: Config) -> Config:
     """From `rope_parameters`, or from the older `rope_scaling` and `rope_theta`, with transformers' precedence."""
     key = "rope_scaling" if config.get("rope_scaling") else "rope_parameters"
     nested = config.get(key, {})
@@ -74,7 +79,7 @@ def read_rotary(config: Config, head_dim: int) -> Rotary:
     config.require(key, flat, "one set of RoPE settings for all layers")
     longest = config.count("max_position_embeddings")
     original = config.get("original_max_position_embeddings", nested.get("original_max_position_embeddings", longest))
-    rope = Config(
+    return Config(
         {
             "rope_type": nested.get("type", "default"),
             "rope_theta": config.get("rope_theta", 10_000.0),
@@ -84,6 +89,10 @@ def read_rotary(config: Config, head_dim: int) -> Rotary:
             "original_max_position_embeddings": original,
         }
     )
+
+
+def read_rotary(config: Config, head_dim: int) -> Rotary:
+    rope = _settings(config)
     rope.refuse(mrope_section=None, attn_factor=1, extrapolation_factor=1)
     rope.require("rope_theta", rope.number("rope_theta") > 1, "a number above 1")
     width = int(head_dim * rope.number("partial_rotary_factor", 1.0))
@@ -92,3 +101,17 @@ def read_rotary(config: Config, head_dim: int) -> Rotary:
     unscaled = rope.number("rope_theta") ** (-np.arange(0, width, 2) / width)
     inv_freq, factor = rope.choice("rope_type", SCALINGS)(rope, unscaled)
     return Rotary(tuple(inv_freq.tolist()), factor)
+
+
+def read_latent_rotary(config: Config, width: int) -> tuple[Rotary, float]:
+    """Also a factor on the softmax scale. In DeepSeek's YaRN, `mscale_all_dim` sharpens every channel of a query and a
+    key, and the rotation makes up the difference to `mscale`.
+    """
+    rotary, rope = read_rotary(config, width), _settings(config)
+    if rope.get("rope_type") != "yarn":
+        return rotary, 1.0
+    turned, every = (
+        _sharpening(rope, rope.number(key, default) if rope.get(key, default) else 0)
+        for key, default in (("mscale", 1), ("mscale_all_dim", 0))
+    )
+    return Rotary(rotary.inv_freq, rope.number("attention_factor", turned / every)), every**2
