@@ -20,6 +20,7 @@ _REPLAYERS = MappingProxyType(
     {
         "kernel": "trueup.replaying:replay_kernel",
         "model": "trueup.verifying.supervising:replay_model",
+        "determinism": "trueup.determinism.checking:replay_trial",
         "invariance": "trueup.invariance.reproducing:replay_example",
     }
 )

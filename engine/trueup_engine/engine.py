@@ -105,7 +105,8 @@ class Engine:
         self.fallbacks: dict[int, str] = {}  # the layers that a backend declined, and why
         if deterministic:
             options.require_batch_invariant(self.spec)
-        storage = Storage(page_size, self.dtype, self.kv_dtype, self.device)
+        step_tokens = step_tokens or (8192 if on_gpu else 1024)
+        storage = Storage(page_size, self.dtype, self.kv_dtype, self.device, step_tokens)
         mixers = {layer: mixer for layer in self.mesh.layers if (mixer := self.spec.layers[layer].mixer)}
         backends = self._with_fallbacks(backends, mixers, storage)
         if deterministic and self.fallbacks:
@@ -121,7 +122,6 @@ class Engine:
         packable = all(each.ops.linear in (portable.linear, invariant.linear) for each in backends)
         files = TensorFiles(self.folder, self.device, self.dtype)
         model = Model(Weights(files, self.spec, storage, pack_weight if packable else lambda weight: weight), self.mesh)
-        step_tokens = step_tokens or (8192 if on_gpu else 1024)
         limits = pools.Limits(step_tokens, max_requests, pool_tokens, window_pool_tokens, state_slots)
         sizes = pools.choose_sizes(self.spec, mixers.values(), storage, limits)
         self.cache = CacheManager(sizes.pages, page_size, prefix_cache=prefix_cache, state_slots=sizes.states)

@@ -16,7 +16,7 @@ from trueup_engine.text import TextStream
 FinishReason = Literal["stop", "length", "abort", "error"]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Scored:
     """A token, with log-probabilities under the raw logits: before penalties, temperature and filters."""
 
@@ -25,7 +25,7 @@ class Scored:
     top: dict[int, float]  # the `top_logprobs` likeliest tokens at its place, likeliest first
 
 
-@dataclass
+@dataclass(slots=True)
 class Outcome:
     """What one step found out for one request."""
 
@@ -48,7 +48,7 @@ class Completion:
     preemptions: int
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Update:
     """A request's news. The texts of its updates add up to its completion's."""
 
@@ -85,7 +85,9 @@ class Request:
         self.counts = Counter(dict.fromkeys(prompt, 0) if params.penalised else ())
         self._end_tokens = end_tokens
         self._text = text
-        self._output: list[Scored] = []
+        # Not the `Scored`s: keeping an object for each token sets off full garbage collections, of 0.2 s each.
+        self._logprobs: list[float] = []
+        self._tops: list[dict[int, float]] = []
         self._prompt_scores: list[Scored] = []
         self._logits: list[Tensor] = []
 
@@ -101,13 +103,15 @@ class Request:
         if math.isnan(token.logprob):
             return self.finish("error")
         self.tokens.append(token.token_id)
-        self._output.append(token)
+        self._logprobs.append(token.logprob)
+        if self.params.top_logprobs:
+            self._tops.append(token.top)
         if self.params.penalised:
             self.counts[token.token_id] += 1
         if token.token_id in self._end_tokens:
             return self.finish("stop", token)
         text = self._text.push(token.token_id) if self._text else ""
-        if (self._text and self._text.stopped) or len(self._output) == self.max_tokens:
+        if (self._text and self._text.stopped) or len(self._logprobs) == self.max_tokens:
             return self.finish("length", token, text)
         return Update(self.id, token, text, None)
 
@@ -120,9 +124,9 @@ class Request:
             prompt_token_ids=self.tokens[: self.prompt_length],
             token_ids=self.tokens[self.prompt_length :],
             text=self._text.text if self._text else "",
-            logprobs=[each.logprob for each in self._output],
+            logprobs=list(self._logprobs),
             finish_reason=reason,
-            top_logprobs=[each.top for each in self._output],
+            top_logprobs=self._tops or [{} for _ in self._logprobs],
             prompt_logprobs=self._prompt_scores if self.params.prompt_logprobs else None,
             logits=torch.cat(self._logits) if self._logits else None,
             cached_tokens=self.cached_tokens,

@@ -62,6 +62,7 @@ class Storage:
     dtype: torch.dtype
     kv_dtype: torch.dtype
     device: torch.device
+    step_tokens: int = 8192  # the most rows of a step, which bounds its working memory
 
     def attention(self, q_heads: int, kv_heads: int, dk: int, dv: int, scale: float, **options: Any) -> AttentionSpec:
         quantised = self.kv_dtype.itemsize == 1

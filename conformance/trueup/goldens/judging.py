@@ -12,7 +12,7 @@ from trueup.contract import Outputs
 from trueup.errors import CannotRun
 from trueup.goldens import REFERENCE, SUITE
 from trueup.goldens.manifest import COUNTS, MODEL, read_goldens
-from trueup.goldens.models import fed_tokens, model_budgets, rms
+from trueup.goldens.models import fed_tokens, model_budgets, rms, with_other_choices
 from trueup.goldens.operations import StoredProblem, recomputed, shares
 from trueup.goldens.request import Request
 from trueup.goldens.tensors import Golden, load
@@ -145,7 +145,10 @@ def _engine_model(request: Request, golden: Golden, checkpoint: Path, dtype: str
     budgets = golden.budgets
     if driver.precision:
         budgets = model_budgets(load_model(checkpoint), tokens, [dtype], driver.precision)
-    return _logits(case, golden, completion.logits.numpy(), completion.token_ids, budgets[dtype])
+    verdict = _logits(case, golden, completion.logits.numpy(), completion.token_ids, budgets[dtype])
+    if (verdict.used or 0) > 1 and (replayed := with_other_choices(driver, dtype, completion)):
+        return Verdict(case, *replayed, size=len(tokens))
+    return verdict
 
 
 def _logits(case: str, golden: Golden, logits: np.ndarray, drawn: list[int], budget: np.ndarray) -> Verdict:

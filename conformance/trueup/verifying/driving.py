@@ -106,7 +106,7 @@ class Driver:
         codec = engine.intake.codec
         encode = (lambda text: codec.tokenizer.encode(text).ids) if codec else None
         draws = Draws(self.plan.seed, activity)
-        return design(engine.spec.vocab_size, encode, self.longest_prompt(engine), self.page_size, draws)
+        return design(engine.spec.vocab_size, encode, self.longest_prompt(engine), self.page_size, draws, engine.spec)
 
     def send(self, engine: Engine, activity: str) -> Generator[Stage, None, dict[int, Transcript]]:
         """By request id. Yields before each step. Raises `Declined` or `Breach` if a step raises."""
