@@ -33,7 +33,7 @@ def edit(file, **changes):
         ({"rope_parameters": {"rope_type": "linear"}}, "lacks rope_parameters.factor"),
         ({"rope_parameters": {"mrope_section": [4, 4]}}, "mrope_section"),
         ({"rope_scaling": {"type": "linear", "factor": 2}}, "keep one"),
-        ({"quantization_config": {"quant_method": "awq"}}, "quantization_config"),
+        ({"quantization_config": {"quant_method": "bitsandbytes"}}, "quantization_config"),
         ({"attn_logit_softcapping": 30.0}, "attn_logit_softcapping"),
         ({"sliding_window": 8}, "sliding_window"),
         ({"rope_interleaved": True}, "rope_interleaved"),

@@ -1,7 +1,8 @@
 """A Hugging Face checkpoint on disk. Only JSON, safetensors and a chat template are read: no pickle and no code."""
 
 import json
-from collections.abc import Sequence
+from bisect import bisect_left
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +22,7 @@ _DESCRIPTIONS = (
     "tokenizer_config.json",
     "chat_template.jinja",
 )
-_FLOATS = ("F64", "F32", "F16", "BF16")
+FLOATS = ("F64", "F32", "F16", "BF16")
 
 
 def locate(path: str | Path, *, weights: bool) -> Path:
@@ -82,34 +83,74 @@ class TensorFiles:
             for name in opened.keys():  # noqa: SIM118 (not a dict)
                 if self._files.setdefault(name, opened) is not opened:
                     raise BadCheckpoint(f"tensor {name} is in {file.name} and in another shard too")
+        self._names = sorted(self._files)
         # Old checkpoints saved RoPE's frequencies, which transformers ignores as well.
         self._unread = {name for name in self._files if not name.endswith("rotary_emb.inv_freq")}
 
     def __contains__(self, name: str) -> bool:
         return name in self._files
 
+    def names_under(self, prefix: str) -> list[str]:
+        return self._names[bisect_left(self._names, prefix) : bisect_left(self._names, f"{prefix}\U0010ffff")]
+
+    def stored_as(self, name: str) -> str:
+        """In safetensors' words, such as "BF16"."""
+        return self._header(name).get_dtype()
+
+    def skip(self, names: Iterable[str]) -> None:
+        """These are not surplus, should the checkpoint have them."""
+        self._unread.difference_update(names)
+
     def read(self, name: str, shape: Sequence[Size], dtype: torch.dtype | None = None) -> Tensor:
         """Only the shares are read from the disk."""
-        shares, dtype = list(map(Share.of, shape)), dtype or self.dtype
-        if name not in self._files:
-            raise BadCheckpoint(f"tensor {name} is missing from the checkpoint")
-        header = self._files[name].get_slice(name)
-        if header.get_dtype() not in _FLOATS:
-            raise BadCheckpoint(f"tensor {name} is {header.get_dtype()}: quantised weights are not implemented")
+        return _finite(name, self.raw(name, shape, FLOATS, dtype or self.dtype))
+
+    def read_as_stored(self, name: str, shape: Sequence[Size]) -> Tensor:
+        return _finite(name, self.raw(name, shape, FLOATS[1:]))
+
+    def scalar(self, name: str) -> Tensor:
+        """One float32, however many axes it is stored with."""
+        return self.read(name, [1] * len(self._header(name).get_shape()), torch.float32).view(())
+
+    def raw(
+        self,
+        name: str,
+        shape: Sequence[Size],
+        kinds: Sequence[str],
+        dtype: torch.dtype | None = None,
+        peek: bool = False,
+    ) -> Tensor:
+        """The tensor must be `stored_as` one of `kinds`. A `peek` does not count as a use."""
+        shares, header = list(map(Share.of, shape)), self._header(name)
+        if header.get_dtype() not in kinds:
+            wanted = " or ".join(kinds)
+            raise BadCheckpoint(
+                f"tensor {name} is {header.get_dtype()}, but config.json's quantization_config, or its lack of one, "
+                f"implies {wanted}"
+            )
         if header.get_shape() != (implied := [share.total for share in shares]):
             raise BadCheckpoint(f"tensor {name} has shape {header.get_shape()}, but config.json implies {implied}")
-        self._unread.discard(name)
+        if not peek:
+            self._unread.discard(name)
         stored = header[tuple(slice(share.start, share.stop) for share in shares)]
-        tensor = stored.to(self.device, dtype, copy=True, memory_format=torch.contiguous_format)
-        if tensor.numel() and not torch.stack(tensor.aminmax()).isfinite().all():
-            raise BadCheckpoint(f"tensor {name} holds values that are not finite in {dtype}")
-        return tensor
+        return stored.to(self.device, dtype or stored.dtype, copy=True, memory_format=torch.contiguous_format)
+
+    def _header(self, name: str) -> Any:
+        if name not in self._files:
+            raise BadCheckpoint(f"tensor {name} is missing from the checkpoint")
+        return self._files[name].get_slice(name)
 
     def refuse_surplus(self, unused: tuple[str, ...] = ()) -> None:
         """`unused` are prefixes of names that may stay unread."""
         if surplus := sorted(name for name in self._unread if not name.startswith(unused)):
             names = ", ".join(surplus[:5]) + (", ..." if len(surplus) > 5 else "")
             raise BadCheckpoint(f"surplus tensors, which the model in config.json does not use: {names}")
+
+
+def _finite(name: str, tensor: Tensor) -> Tensor:
+    if tensor.numel() and not torch.stack(tensor.aminmax()).isfinite().all():
+        raise BadCheckpoint(f"tensor {name} holds values that are not finite in {tensor.dtype}")
+    return tensor
 
 
 def _shards(folder: Path) -> list[Path]:

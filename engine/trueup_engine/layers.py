@@ -10,6 +10,7 @@ from torch import Tensor
 from trueup_engine.backends.base import Backend
 from trueup_engine.groups import Share
 from trueup_engine.ops import Ops
+from trueup_engine.ops.quantised import QuantisedMatrix
 from trueup_engine.trace import Recorder
 
 
@@ -67,7 +68,12 @@ class Linear:
         return self.report(x, self.product(x, run.ops), run)
 
     def product(self, x: Tensor, ops: Ops) -> Tensor:
-        return ops.linear(x=x, weight=self.weight, bias=self.bias)
+        weight = self.weight
+        if not isinstance(weight, QuantisedMatrix):
+            return ops.linear(x=x, weight=weight, bias=self.bias)
+        if weight.order is not None:
+            x = x.index_select(1, weight.order)
+        return ops.quantised_linear(x=x, **weight.arguments, bias=self.bias)
 
     def report(self, x: Tensor, out: Tensor, run: Pass) -> Tensor:
         if run.record:

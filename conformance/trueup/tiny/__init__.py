@@ -16,11 +16,12 @@ from trueup.dtypes import canonical
 from trueup.errors import CannotRun
 from trueup.tiny.families import Family
 from trueup.tiny.parts import Fill
+from trueup.tiny.quantising import Arrays, quantise
 from trueup.tiny.tokenizer import write_tokenizer
 from trueup_reference.discovery import tables
 from trueup_reference.rounding import FORMATS, round_to
 
-__all__ = ["FAMILIES", "write_tiny"]
+__all__ = ["FAMILIES", "write_tiny", "write_twin"]
 
 FAMILIES: Mapping[str, Family] = tables("trueup.tiny.families", "FAMILIES")
 
@@ -31,12 +32,28 @@ def write_tiny(family: str, folder: str | Path, seed: int = 0, **config_override
     An override replaces a key of config.json, and `...` removes one. Tensors follow the config's sizes and are stored
     in its `dtype`. A tensor's values depend only on the seed, its name and its shape.
     """
+    config, tensors = _drawn(family, seed, config_overrides)
+    if settings := config.get("quantization_config"):
+        tensors = quantise(tensors, settings, seed)[0]
+    return _save(folder, config, tensors)
+
+
+def write_twin(family: str, folder: str | Path, seed: int = 0, **config_overrides: Any) -> Path:
+    """For a quantised family: the plain float64 checkpoint that `write_tiny`'s stands for."""
+    config, tensors = _drawn(family, seed, config_overrides)
+    meant = quantise(tensors, config.pop("quantization_config"), seed)[1]
+    return _save(folder, config, {name: np.ascontiguousarray(values) for name, values in meant.items()})
+
+
+def _drawn(family: str, seed: int, overrides: Mapping[str, Any]) -> tuple[dict[str, Any], Arrays]:
     if family not in FAMILIES:
         raise CannotRun(f"unknown family {family!r}; choose from {', '.join(FAMILIES)}")
-    config = {key: value for key, value in {**FAMILIES[family].config, **config_overrides}.items() if value is not ...}
-    stored = FORMATS[canonical(config.get("dtype", "float32"))]
-    tensors = {name: _draw(seed, name, fill).astype(stored) for name, fill in FAMILIES[family].tensors(config).items()}
+    config = {key: value for key, value in {**FAMILIES[family].config, **overrides}.items() if value is not ...}
+    stored, fills = FORMATS[canonical(config.get("dtype", "float32"))], FAMILIES[family].tensors(config)
+    return config, {name: np.asarray(_draw(seed, name, fill), stored) for name, fill in fills.items()}
 
+
+def _save(folder: str | Path, config: Mapping[str, Any], tensors: Arrays) -> Path:
     folder = Path(folder)
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")

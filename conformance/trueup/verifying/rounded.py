@@ -16,7 +16,13 @@ class _RoundedTensors(Tensors):
         self._dtype = dtype
 
     def read(self, name: str, rows: slice = slice(None)) -> np.ndarray:
-        """Parameters with names of their own, such as a router's bias or `A_log`, stay in float32."""
+        """Parameters with names of their own, such as a router's bias or `A_log`, stay in float32.
+
+        Quantised weights stay exact, as the engine holds them. `budgets.quantised_linear` shows that the budget of a
+        linear layer has room for a kernel that rounds them to the dtype.
+        """
+        if name in self.quantised:
+            return super().read(name, rows)
         leaf = name.rpartition(".")[2]
         return cast(super().read(name, rows), self._dtype if leaf in ("weight", "bias") or "_proj" in leaf else "fp32")
 

@@ -13,6 +13,7 @@ from trueup.tiny.tokenizer import BOS_ID, EOS_ID, VOCABULARY
 class Family:
     config: Config
     tensors: Callable[[Config], Tensors]
+    twin: str | None = None  # of a quantised family: the plain one, as which `write_twin` saves it for transformers
 
 
 def tiny_config(model_type: str, architecture: str, **settings: Any) -> Config:
