@@ -3,6 +3,7 @@
 import json
 import math
 from contextlib import contextmanager
+from copy import deepcopy
 
 import numpy as np
 import pytest
@@ -129,7 +130,7 @@ def saved_by_transformers(transformers, auto_class):
     def save(folder, model_type, dtype=torch.float32, **settings):
         """A sharded checkpoint whose every tensor is random. `settings` go over SIZES, and `...` removes a key."""
         settings = {key: value for key, value in (SIZES | settings).items() if value is not ...}
-        config = transformers.AutoConfig.for_model(model_type, **settings)
+        config = transformers.AutoConfig.for_model(model_type, **deepcopy(settings))  # it edits nested ones
         model = auto_class(config).from_config(config)
         biases = [(name, each) for name, each in model.named_buffers() if "correction_bias" in name]
         for name, tensor in [*model.named_parameters(), *biases]:

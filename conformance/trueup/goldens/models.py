@@ -11,10 +11,18 @@ from trueup.budgets.model import RUNS, Formats, envelope, margin
 from trueup.draws import Draws
 from trueup.goldens.manifest import LOGITS, StoredCase
 from trueup.goldens.tensors import Arrays, Golden
+from trueup.harness.kernel import contract_errors
 from trueup.precision import STANDARD, Precision
 from trueup.running.matrix import DTYPES
 from trueup.tiny import FAMILIES, write_tiny
+from trueup.verifying.choice_log import ChoiceLog
+from trueup.verifying.choosing import Chooser, makes_choices
+from trueup.verifying.driving import Driver
+from trueup.verifying.end_to_end import compare
 from trueup.verifying.kinds import emulated_call
+from trueup.verifying.places import Places
+from trueup.verifying.workload import Transcript
+from trueup_engine import Completion, Trace
 from trueup_reference import Model, load_model
 
 MADE = (
@@ -59,15 +67,48 @@ class _Noise:
 
 
 def model_budgets(model: Model, tokens: np.ndarray, dtypes: Iterable[str], precision: Precision) -> Arrays:
-    """[positions] for each dtype, and under "together" the limit for the first 1, 2, ... positions as a whole."""
-    exact = model.logits(tokens)
+    """[positions] for each dtype, and under "together" the limit for the first 1, 2, ... positions as a whole.
+
+    They hold while an engine makes the reference's discrete choices.
+    """
+    chooser = Chooser(Transcript("the golden", tokens.tolist(), np.empty(0), len(tokens)))
+    exact = model.logits(tokens, chooser.exact)
     budgets = {"together": np.array([margin(count + 1) / margin(1) for count in range(len(tokens))])}
     for dtype in dtypes:
         formats = Formats("bf16", "e4m3", precision) if dtype == "fp8" else Formats(dtype, dtype, precision)
         noises: list[Any] = [_Noise(run) for run in range(RUNS)]
-        runs = [model.logits(tokens, partial(emulated_call, formats=formats, random=noise)) for noise in noises]
+        roundings = [partial(emulated_call, formats=formats, random=noise) for noise in noises]
+        runs = [model.logits(tokens, partial(chooser.emulated, *each)) for each in enumerate(roundings)]
         budgets[dtype] = margin(1) * envelope(rms(np.array(runs) - exact))
     return {name: budget.astype(np.float32) for name, budget in budgets.items()}
+
+
+def with_other_choices(driver: Driver, dtype: str, completion: Completion) -> tuple[float, str] | None:
+    """The share of the budget and a finding, for a greedy run whose discrete choices are not the reference's.
+
+    No stored answer fits such a run. Its choices come from a traced twin, and are checked and replayed.
+    """
+    model, log, prompt = load_model(driver.model), ChoiceLog(), completion.prompt_token_ids
+    if completion.finish_reason == "error" or not makes_choices(model):
+        return None
+    with driver.open(dtype, None) as engine, contract_errors():
+        engine.trace, formats, places = Trace(log), driver.formats(engine), Places(model, engine.spec)
+        (twin,) = engine.generate([prompt], max_tokens=NEW_TOKENS, temperature=0.0, ignore_eos=True, logits_from=0)
+    assert completion.logits is not None and twin.logits is not None
+    run = Transcript("the golden", prompt + completion.token_ids[:-1], completion.logits.numpy(), len(prompt))
+    decoded = run.logits[len(prompt) - 1 :]
+    if (decoded[np.arange(len(decoded)), completion.token_ids] < decoded.max(axis=1)).any():
+        return None
+    [request] = log.requests
+    comparison = compare(
+        "", model, [log.attached(run, request, {request: prompt + twin.token_ids}, places)], formats, 0
+    )
+    if not comparison.choices.replaced:
+        return None
+    if comparison.findings() and not np.array_equal(twin.logits, run.logits):  # the twin may have chosen otherwise
+        comparison = compare("", model, [run], formats, 0)
+    used = max(record.used or 0.0 for record in comparison.records())
+    return used, "".join(finding.summary.removesuffix(".") for finding in comparison.findings())
 
 
 def rms(values: np.ndarray) -> np.ndarray:

@@ -19,11 +19,13 @@ PROPERTY_NAMES = (
 )
 GROUPS = (*PROPERTY_NAMES, STATE_MACHINE)
 
+FIRST_FAMILY = "qwen2"  # it has a full layer and a sliding one, and runs every group
 SHARPEST = "fp32"  # its envelope is the tightest, so it gets the most examples
 # By (profile, emulated): how many workloads a property draws after its fixed ones, in that dtype and in the others.
 _DRAWN = MappingProxyType(
     {("quick", False): (5, 0), ("quick", True): (0, 0), ("full", False): (200, 40), ("full", True): (10, 2)}
 )
+_FURTHER_FAMILIES = 10  # the others each draw this many times fewer, and in the quick profile none
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,7 @@ class Setup:
     dtype: str = "fp32"  # "fp8" is bf16 with an e4m3 cache
     device: str = "cpu"
     engine: str = "trueup_engine:Engine"  # module:class
+    family: str = FIRST_FAMILY  # of trueup.tiny
 
 
 @dataclass(frozen=True)
@@ -43,5 +46,8 @@ class Effort:
     seed: int = 0
 
     @classmethod
-    def of(cls, profile: str, dtype: str, seed: int = 0, *, emulated: bool = False) -> "Effort":
-        return cls(_DRAWN[profile, emulated][dtype != SHARPEST], 10 if emulated else 150, seed)
+    def of(
+        cls, profile: str, dtype: str, seed: int = 0, *, emulated: bool = False, family: str = FIRST_FAMILY
+    ) -> "Effort":
+        drawn = _DRAWN[profile, emulated][dtype != SHARPEST] // (1 if family == FIRST_FAMILY else _FURTHER_FAMILIES)
+        return cls(drawn, 10 if emulated else 150, seed)

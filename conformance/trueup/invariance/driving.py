@@ -10,9 +10,15 @@ from torch import Tensor
 from trueup.invariance.rig import Rig
 from trueup.invariance.violations import Violation
 from trueup.invariance.workloads import Workload
-from trueup_engine import Completion, Engine
+from trueup.verifying.choice_log import ChoiceLog
+from trueup_engine import Completion, Engine, Trace
 from trueup_engine.backends import OWN_KERNELS, AttentionSpec, Backend, Buffers, Ragged
+from trueup_engine.cache.pages import Pool
+from trueup_engine.cache.states import ZEROS
 from trueup_engine.graphs import HostArguments
+from trueup_engine.layers import Pass
+from trueup_engine.runner import StepBuffers
+from trueup_engine.step import Step
 
 # Repeated, the first byte is NaN in every format, and the second is finite and at least 20.
 NAN_BYTE, JUNK_BYTE = 0xFF, 0x5A
@@ -20,7 +26,7 @@ JUNK_OUTPUT = 100.0
 
 
 class Shape(NamedTuple):
-    """A step as the backend saw it."""
+    """A step as the device was given it."""
 
     requests: int
     rows: int
@@ -36,6 +42,7 @@ class Served:
     completions: dict[int, Completion] = field(default_factory=dict)  # by index in the workload
     evicted: list[int] = field(default_factory=list)  # pages, before each request
     steps: list[Shape] = field(default_factory=list)
+    request_ids: list[int] = field(default_factory=list)
 
     @property
     def hits(self) -> list[int]:
@@ -43,22 +50,19 @@ class Served:
 
 
 class Watched(Backend):
-    """A backend that notes each step's shape, and fills the output of padding rows, which is unspecified, with junk."""
+    """A backend that fills the output of padding rows, which is unspecified, with junk."""
 
-    def __init__(self, inner: Backend, steps: list[Shape], junk: float) -> None:
+    def __init__(self, inner: Backend, junk: float) -> None:
         self.name, self.ops, self.capturable = inner.name, inner.ops, inner.capturable
         self.plans_ahead = inner.plans_ahead
         self.graphs = inner.graphs  # type: ignore[method-assign]
-        self._inner, self._steps, self._junk = inner, steps, junk
+        self._inner, self._junk = inner, junk
 
     def unsupported(self, spec: AttentionSpec) -> list[str]:
         return self._inner.unsupported(spec)
 
     def plan(self, spec: AttentionSpec, batch: Ragged, buffers: Buffers) -> tuple[Any, Tensor]:
         rows = int(batch.q_lens.sum())
-        if spec.window is None:
-            bucket = (len(batch.page_table), batch.page_table.shape[1]) if buffers.static else None
-            self._steps.append(Shape(int((batch.q_lens > 0).sum()), rows, batch.tokens - rows, spec.page_size, bucket))
         padding = buffers.upload("watched.padding", np.arange(batch.tokens)[:, None, None] >= rows)
         return self._inner.plan(spec, batch, buffers), padding
 
@@ -70,13 +74,13 @@ class Watched(Backend):
         return out.masked_fill(plan[1], self._junk), lse
 
 
-def serve(rig: Rig, workload: Workload, *, exact: bool = False) -> Served:
+def serve(rig: Rig, workload: Workload, *, exact: bool = False, log: ChoiceLog | None = None) -> Served:
     """Raises `Violation` if the requests do not end."""
     served = Served()
     # Other people's kernels may multiply an unread value by zero, so only ours must survive NaN.
     ours = rig.setup.backend in OWN_KERNELS
-    backend = Watched(rig.backend, served.steps, torch.nan if ours else JUNK_OUTPUT)
-    options = workload.options()
+    backend = Watched(rig.backend, torch.nan if ours else JUNK_OUTPUT)
+    options = workload.options() | {"trace": None if log is None else Trace(log)}
     options["graphs"] &= rig.can_replay
     with rig.engine(rig.checkpoint(workload.window, exact=exact), backend, **options) as engine:
         _Driver(engine, workload, served, NAN_BYTE if ours else JUNK_BYTE).run()
@@ -89,6 +93,14 @@ class _Driver:
         self.indices: dict[int, int] = {}  # by request id
         self.aborts: dict[int, int] = {}  # request id -> the step before which it goes
         self.clock = 0
+        self._prepare = engine.runner.prepare
+        engine.runner.prepare = self._note  # type: ignore[method-assign]
+
+    def _note(self, step: Step, buffers: StepBuffers) -> Pass:
+        rows, width = int(step.q_lens.sum()), max(table.shape[1] for table in step.page_tables.values())
+        bucket = (len(step.q_lens), width) if buffers.inputs.static else None
+        self.served.steps.append(Shape(len(step.request_ids), rows, step.rows - rows, step.page_size, bucket))
+        return self._prepare(step, buffers)
 
     def run(self) -> None:
         engine, served = self.engine, self.served
@@ -99,10 +111,13 @@ class _Driver:
             served.streamed.append([])
             request_id = engine.submit(list(served.prompts[index]), **ask.params(index))
             self.indices[request_id] = index
+            served.request_ids.append(request_id)
             if ask.abort_after is not None:
                 self.aborts[request_id] = self.clock + ask.abort_after
             self._steps(ask.pause)
         self._steps(None)
+        if engine.cache.states:  # the state machine has no recurrent layer, so their slots are recounted here
+            engine.check_integrity()
 
     def _steps(self, count: int | None) -> None:
         # The oldest request gains a token in every step.
@@ -113,7 +128,7 @@ class _Driver:
                     self.served.completions[self.indices[request_id]] = completion
             if not self.engine.busy:
                 return
-            self._poison_free_pages()
+            self._poison_free_memory()
             self.clock += 1
             for update in self.engine.step():
                 index = self.indices[update.request_id]
@@ -124,12 +139,18 @@ class _Driver:
         if count is None and self.engine.busy:
             raise Violation(f"the engine is still busy after {limit} steps, enough to serve each token alone", "hang")
 
-    def _poison_free_pages(self) -> None:
-        """Also the spare pages. A page that is handed out keeps the poison in its unwritten slots."""
-        groups = {group.retention: group for group in self.engine.cache.groups}
-        for layer, caches in self.engine.runner.caches.items():
-            group = groups[self.engine.runner.retentions[layer]]
-            free = [page for page in range(len(caches[0])) if page not in group.holders and page not in group.idle]
-            pages = torch.tensor(free, dtype=torch.int64, device=self.engine.device)
-            for cache in caches:
-                cache.view(torch.uint8).index_fill_(0, pages, self.poison)
+    def _poison_free_memory(self) -> None:
+        """Also the spare pages. A page or a recurrent slot that is handed out keeps the poison until it is written."""
+        cache, runner = self.engine.cache, self.engine.runner
+        groups = {group.retention: group for group in cache.groups}
+        for layer, caches in runner.caches.items():
+            self._poison(caches, groups[runner.retentions[layer]])
+        for states in runner.states.values():
+            assert cache.states
+            self._poison(states, cache.states, ZEROS)
+
+    def _poison(self, tensors: list[Tensor], pool: Pool, *kept: int) -> None:
+        free = set(range(len(tensors[0]))).difference(pool.holders, pool.idle, kept)
+        index = torch.tensor(list(free), dtype=torch.int64, device=self.engine.device)
+        for tensor in tensors:
+            tensor.view(torch.uint8).index_fill_(0, index, self.poison)

@@ -11,23 +11,29 @@ from trueup.invariance.properties import Property
 from trueup.invariance.rig import Rig
 from trueup.invariance.violations import Violation, engine_errors
 from trueup.invariance.workloads import Workload
+from trueup.verifying.choice_log import ChoiceLog
 from trueup.verifying.end_to_end import compare
+from trueup.verifying.places import Places
 from trueup.verifying.rounded import rounded_model
-from trueup.verifying.workload import Transcript
+from trueup.verifying.workload import Transcript, identical
 from trueup.words import counted
-from trueup_engine import Completion
+from trueup_engine import Completion, Trace
 
 _POISONED = "not finite, as after reading a free slot or a padding row"
 
 
 def judge(rig: Rig, checked: Property, workload: Workload) -> tuple[bool, float]:
     """Whether the variation happened, and the largest share of the budget. Raises `Violation`."""
-    with engine_errors():
-        served = serve(rig, workload, exact=checked.exact)
+    log = ChoiceLog()
+    with engine_errors():  # a trace would keep graphs from being replayed
+        served = serve(rig, workload, exact=checked.exact, log=log if rig.chooses and not workload.graphs else None)
     for index in range(len(workload.asks)):
         if problem := _misdelivery(workload, served, index):
             raise Violation(f"{checked.variation} changed request {index}: {problem}")
-    used = (_compare_tokens if checked.exact else _compare_logits)(rig, checked, workload, served)
+    if checked.exact:
+        used = _compare_tokens(rig, checked, workload, served)
+    else:
+        used = _compare_logits(rig, checked, workload, served, log)
     return checked.happened(workload, served), used
 
 
@@ -52,18 +58,39 @@ def _misdelivery(workload: Workload, served: Served, index: int) -> str | None:
     return None
 
 
-def _compare_logits(rig: Rig, checked: Property, workload: Workload, served: Served) -> float:
-    """Against the reference, which knows no chunks, pages or batches, inside the envelope of honest rounding."""
+def _transcripts(workload: Workload, served: Served) -> dict[int, Transcript]:
     transcripts = {}
     for index, completion in sorted(served.completions.items()):
         if completion.logits is not None:
             ask, tokens = workload.asks[index], completion.prompt_token_ids + completion.token_ids
             fed = tokens[: ask.first_logit + len(completion.logits)]
-            transcripts[index] = Transcript(f"request {index}", fed, completion.logits.numpy(), ask.length)
-    if not transcripts:
+            logits = completion.logits.numpy()
+            transcripts[index] = Transcript(f"request {index}", fed, logits, ask.length, completion.cached_tokens)
+    return transcripts
+
+
+def _with_choices(
+    transcripts: dict[int, Transcript], traced: Served, log: ChoiceLog, places: Places
+) -> list[Transcript]:
+    ids = traced.request_ids
+    tokens = {ids[index]: prompt + traced.streamed[index] for index, prompt in enumerate(traced.prompts)}
+    preempted = [ids[index] for index, completion in traced.completions.items() if completion.preemptions]
+    return [log.attached(each, ids[index], tokens, places, preempted) for index, each in transcripts.items()]
+
+
+def _compare_logits(rig: Rig, checked: Property, workload: Workload, served: Served, log: ChoiceLog) -> float:
+    """Against the reference, which knows no chunks, pages or batches, inside the envelope of honest rounding."""
+    if not (transcripts := _transcripts(workload, served)):
         return 0.0
-    model = rounded_model(rig.checkpoint(workload.window), rig.formats.dtype)
-    comparison = compare("", model, list(transcripts.values()), rig.formats, 0)
+    model, traced = rounded_model(rig.checkpoint(workload.window), rig.formats.dtype), served
+    if rig.chooses and workload.graphs:
+        with engine_errors():
+            traced = serve(rig, workload, log=log)
+    places = Places(model, rig.spec)
+    comparison = compare("", model, _with_choices(transcripts, traced, log, places), rig.formats, 0)
+    if comparison.findings() and not identical(transcripts, _transcripts(workload, traced)):
+        # A head start can change a batch, and with it the rounding, so the twin's choices may not be this run's.
+        comparison = compare("", model, list(transcripts.values()), rig.formats, 0)
     used = max(record.used or 0.0 for record in comparison.records())
     if used <= 1:
         return used
@@ -75,12 +102,17 @@ def _compare_logits(rig: Rig, checked: Property, workload: Workload, served: Ser
     row, (index, transcript) = int(capped[which].argmax()), list(transcripts.items())[which]
     error, honest = comparison.errors[which][row], comparison.envelopes[which][row]
     size = f"off by {error:.2g} rms, where rounding gives {honest:.2g}" if np.isfinite(error) else _POISONED
+    if comparison.choices.wrong and capped[which][row] < margin(1):
+        raise Violation(f"with {checked.variation}, {comparison.choices.wrong[0]}")
     place = transcript.place(transcript.scored_from + row) + _history(served.completions[index])
 
-    plain = _alone(rig, workload, transcript.tokens, {"max_tokens": 0, "logits_from": transcript.scored_from})
+    log = ChoiceLog()
+    plain = _alone(rig, workload, transcript.tokens, {"max_tokens": 0, "logits_from": transcript.scored_from}, log=log)
     assert plain.logits is not None
-    control = compare("", model, [replace(transcript, logits=plain.logits.numpy())], rig.formats, 0)
-    if control.findings():
+    alone = replace(transcript, logits=plain.logits.numpy(), cached=0)
+    [request] = log.requests
+    alone = log.attached(alone, request, {request: alone.tokens}, places)
+    if compare("", model, [alone], rig.formats, 0).findings():
         raise Violation(
             f"at {place} the log-probabilities are {size}. They are also wrong when the request runs alone in one "
             "step, so the fault is in the model or a kernel: trueup verify names the operation"
@@ -108,10 +140,23 @@ def _compare_tokens(rig: Rig, checked: Property, workload: Workload, served: Ser
 
 
 def _alone(
-    rig: Rig, workload: Workload, prompt: list[int], params: dict[str, Any], *, exact: bool = False
+    rig: Rig,
+    workload: Workload,
+    prompt: list[int],
+    params: dict[str, Any],
+    *,
+    exact: bool = False,
+    log: ChoiceLog | None = None,
 ) -> Completion:
     checkpoint, room = rig.checkpoint(workload.window, exact=exact), workload.size
-    with engine_errors(), rig.engine(checkpoint, rig.backend, pool_tokens=room, graphs=False) as engine:
+    options = {
+        "pool_tokens": room,
+        "state_slots": 4,
+        "graphs": False,
+        "prefix_cache": False,
+        "trace": None if log is None else Trace(log),
+    }
+    with engine_errors(), rig.engine(checkpoint, rig.backend, **options) as engine:
         return engine.generate([prompt], **params)[0]
 
 

@@ -21,6 +21,7 @@ class Property:
     fixed: tuple[Workload, ...]
     strategy: SearchStrategy[Workload]
     exact: bool = False  # compares sampled tokens on the exact model, not logits
+    with_snapshots: tuple[Workload, ...] = ()  # in place of `fixed`, for a recurrent model
 
 
 def _chunked(workload: Workload, served: Served) -> bool:
@@ -136,7 +137,7 @@ _CHUNKING = Property(
 )
 _PAGE_SIZE = Property(
     "the page size",
-    "the backend saw pages of an unusual size",
+    "the steps had pages of an unusual size",
     _paged,
     tuple(Workload((Ask(13, 2, scored=True),), page_size=size) for size in (1, 7, 256)),
     _workloads(_asks(1, 2, scored=st.booleans()), page_size=st.sampled_from([1, 2, 3, 5, 7, 13, 33, 64, 256])),
@@ -199,6 +200,15 @@ _EVICTION = Property(
         step_tokens=_maybe(5, 20),
         spare_pages=_maybe(0, 4),
         prefix_cache=_ON,
+    ),
+    # A hit needs a snapshot too. Here the evictions take the first request's, and the aborted one's serves twice.
+    with_snapshots=(
+        Workload(
+            (Ask(9), Ask(24, abort_after=1), Ask(21, shared=21, evict=1), Ask(15, 2, shared=14, evict=1)),
+            page_size=4,
+            step_tokens=14,
+            prefix_cache=True,
+        ),
     ),
 )
 _BATCH_MATES = Property(

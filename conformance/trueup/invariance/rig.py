@@ -1,6 +1,7 @@
 """The models and engines that the properties run on."""
 
 import pkgutil
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -12,14 +13,21 @@ from trueup.errors import CannotRun, Unavailable
 from trueup.harness.subject import Subject
 from trueup.harness.targets import load_target
 from trueup.invariance import Setup
+from trueup.invariance.workloads import Workload
 from trueup.precision import parse_precision
-from trueup.tiny import write_tiny
+from trueup.tiny import FAMILIES, write_tiny
+from trueup.verifying.choosing import makes_choices
 from trueup_engine import Engine, Unsupported
 from trueup_engine.backends import Backend, FunctionBackend, load_backend
+from trueup_engine.families import parse_config
+from trueup_engine.spec import ModelSpec
+from trueup_reference import load_model
+
+_SPANS = ("sliding_window", "attention_chunk_size")
 
 
 class Rig:
-    """Keeps its checkpoints in `folder`. Each has a full-attention layer and then a sliding-window one."""
+    """Keeps its checkpoints in `folder`. Each is the family's tiny one, with a workload's window or chunk."""
 
     def __init__(self, setup: Setup, folder: Path) -> None:
         self.setup = setup
@@ -30,13 +38,35 @@ class Rig:
         self.can_replay = self.backend.capturable or setup.device == "cpu"
         dtype, kv_dtype = ("bf16", "e4m3") if setup.dtype == "fp8" else (setup.dtype, setup.dtype)
         self.formats = Formats(dtype, kv_dtype, parse_precision(getattr(function, "precision", ())))
+        if setup.family not in FAMILIES:
+            raise CannotRun(f"unknown family {setup.family!r}; choose from {', '.join(FAMILIES)}")
+        self._span_keys = [key for key in _SPANS if FAMILIES[setup.family].config.get(key)]
+
+    @property
+    def windowed(self) -> bool:
+        return bool(self._span_keys)
+
+    @cached_property
+    def spec(self) -> ModelSpec:
+        return parse_config(FAMILIES[self.setup.family].config)
+
+    @property
+    def recurrent(self) -> bool:
+        return any(layer.mixer and layer.mixer.recurrent_state for layer in self.spec.layers)
+
+    @cached_property
+    def chooses(self) -> bool:
+        """Whether the model makes discrete choices."""
+        return makes_choices(load_model(self.checkpoint(Workload.window)))
 
     def checkpoint(self, window: int, *, exact: bool = False) -> Path:
-        folder = self._folder / f"{window}-{exact}"
+        folder = self._folder / f"{window * self.windowed}-{exact}"
         if not folder.exists():
-            settings = {"rms_norm_eps": 1e-30} if exact else {}
+            settings: dict[str, Any] = dict.fromkeys(self._span_keys, window) | (
+                {"rms_norm_eps": 1e-30} if exact else {}
+            )
             try:
-                write_tiny("qwen2", folder, 0, sliding_window=window, tie_word_embeddings=False, **settings)
+                write_tiny(self.setup.family, folder, 0, tie_word_embeddings=False, **settings)
             except OSError as error:  # or it would be taken for a fault of the engine
                 raise CannotRun(f"cannot write a checkpoint to test with: {error}") from None
             (folder / "tokenizer.json").unlink()
@@ -50,7 +80,7 @@ class Rig:
             engine = engine_class(checkpoint, self.setup.device, formats.dtype, formats.kv_dtype, backend, **options)
         except Unsupported as error:
             raise Unavailable(str(error)) from None
-        for layer, reason in engine.fallbacks.items():  # the properties need both layers, and graphs
+        for layer, reason in engine.fallbacks.items():  # the properties need every layer, and graphs
             engine.close()
             raise Unavailable(f"backend {backend.name} cannot run layer {layer}: {reason}")
         return engine

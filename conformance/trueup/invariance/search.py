@@ -4,7 +4,7 @@ import shlex
 import tempfile
 import time
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -14,7 +14,7 @@ from hypothesis.errors import Flaky, Unsatisfiable
 from hypothesis.stateful import run_state_machine_as_test
 
 from trueup.errors import CannotRun, Unavailable
-from trueup.invariance import STATE_MACHINE, Effort, Setup
+from trueup.invariance import FIRST_FAMILY, STATE_MACHINE, Effort, Setup
 from trueup.invariance.audit import EVENTS
 from trueup.invariance.judging import judge
 from trueup.invariance.machine import FIXED_HISTORY, CacheMachine, History
@@ -93,19 +93,50 @@ class _Search:
         records.append(Record(f"example {len(records) + 1}", verdict, used, seconds, case.size, note))
 
 
-def check_group(setup: Setup, group: str, effort: Effort, failures: Path | None = None) -> Checked:
-    """`failures` is the folder for a reproducer."""
-    search = _Search(effort)
+def check_family(setup: Setup, groups: Sequence[str], effort: Effort, failures: Path | None = None) -> Checked:
+    """Those of the properties that the family can show, up to the first that fails."""
+    checked = Checked()
     with tempfile.TemporaryDirectory(prefix="trueup-") as folder:
         rig = Rig(setup, Path(folder))
-        if group == STATE_MACHINE:
-            _check_histories(rig, search, effort.drawn * HISTORIES_PER_EXAMPLE)
-        else:
-            _check_property(rig, search, group, effort.drawn)
+        for group in groups:
+            if _why_not(rig, group) is None and not checked.findings:
+                found = _check(rig, group, effort, failures)
+                checked.records += [each._replace(case=f"{group}: {each.case}") for each in found.records]
+                checked.findings += [replace(each, case=f"{group}: {each.case}") for each in found.findings]
+                checked.notes += [f"{group}: {note}" for note in found.notes]
+    return checked
+
+
+def check_group(setup: Setup, group: str, effort: Effort, failures: Path | None = None) -> Checked:
+    """`failures` is the folder for a reproducer."""
+    with tempfile.TemporaryDirectory(prefix="trueup-") as folder:
+        rig = Rig(setup, Path(folder))
+        if reason := _why_not(rig, group):
+            raise Unavailable(reason)
+        return _check(rig, group, effort, failures)
+
+
+def _why_not(rig: Rig, group: str) -> str | None:
+    if group == "graph-padding" and not rig.can_replay:
+        return f"backend {rig.backend.name} cannot be captured in a graph"
+    if group == "window-pool" and not rig.windowed:
+        return f"{rig.setup.family} has no window"
+    if rig.setup.family != FIRST_FAMILY and (group == STATE_MACHINE or PROPERTIES[group].exact):
+        return f"{group} takes no result from the layers, so it runs only on {FIRST_FAMILY}"
+    return None
+
+
+def _check(rig: Rig, group: str, effort: Effort, failures: Path | None) -> Checked:
+    search, setup = _Search(effort), rig.setup
+    if group == STATE_MACHINE:
+        _check_histories(rig, search, effort.drawn * HISTORIES_PER_EXAMPLE)
+    else:
+        _check_property(rig, search, group, effort.drawn)
     if search.failure:
         case, violation = search.failure
         message = str(violation)
-        summary = f"{message[0].upper()}{message[1:]}. Smallest case found: {case.describe()}."
+        smallest = case.describe(rig.windowed) if isinstance(case, Workload) else case.describe()
+        summary = f"{message[0].upper()}{message[1:]}. Smallest case found: {smallest}."
         script = str(store_example(failures, setup, group, case, summary)) if failures else ""
         name = search.checked.records[-1].case
         replay = script and shlex.join(["trueup", "replay", script])
@@ -115,8 +146,7 @@ def check_group(setup: Setup, group: str, effort: Effort, failures: Path | None 
 
 def _check_property(rig: Rig, search: _Search, group: str, drawn: int) -> None:
     checked = PROPERTIES[group]
-    if group == "graph-padding" and not rig.can_replay:
-        raise Unavailable(f"backend {rig.backend.name} cannot be captured in a graph")
+    fixed = (rig.recurrent and checked.with_snapshots) or checked.fixed
 
     def attempt(workload: Workload) -> bool:
         """Whether the variation happened. If it did not, the workload does not count."""
@@ -140,13 +170,13 @@ def _check_property(rig: Rig, search: _Search, group: str, drawn: int) -> None:
         holds()
 
     with suppress(Violation):
-        for workload in checked.fixed:
+        for workload in fixed:
             if not attempt(workload):
                 raise CannotRun(f"{group} would test nothing: it expects that {checked.evidence}, in {workload}")
     search.explore(group, drawn, run)
     if search.failure:
         return
-    if len(search.checked.records) < len(checked.fixed) + drawn:
+    if len(search.checked.records) < len(fixed) + drawn:
         raise CannotRun(f"{group} tested too little: it was rare that {checked.evidence}")
     search.checked.notes.append(f"In every example, {checked.evidence}.")
 

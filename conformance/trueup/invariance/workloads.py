@@ -50,7 +50,7 @@ class Workload:
     """The defaults are the plain run: whole prompts, ample pools, no prefix cache and no graphs."""
 
     asks: tuple[Ask, ...]
-    window: int = 8  # of the model's second layer; the first sees everything
+    window: int = 8  # or the chunk, in the layers that have one
     page_size: int = 16
     step_tokens: int | None = None
     spare_pages: int | None = None  # beyond the fewest that the longest request needs; None for plenty
@@ -70,22 +70,24 @@ class Workload:
         in_window = min(max(pages), window_pages(self.window, size))
         full = sum(pages) if self.spare_pages is None else max(pages) + self.spare_pages
         windowed = sum(pages) if self.spare_window_pages is None else in_window + self.spare_window_pages
+        snapshots = 2 * sum(pages) if self.spare_pages is None else self.spare_pages
         return {
             "page_size": size,
             "step_tokens": self.step_tokens or self.size,
             "pool_tokens": full * size,
             "window_pool_tokens": windowed * size,
+            "state_slots": 2 * len(self.asks) + snapshots,
             "prefix_cache": self.prefix_cache,
             "graphs": self.graphs,
         }
 
-    def describe(self) -> str:
+    def describe(self, windowed: bool = True) -> str:
         sizes = ", ".join(f"{ask.length}+{ask.output}" for ask in self.asks)
         parts = [f"{counted(len(self.asks), 'request')} ({sizes} tokens)", f"pages of {self.page_size}"]
-        parts += [f"a window of {self.window}"]
+        parts += [f"a window of {self.window}"] * windowed
         parts += [f"{counted(self.step_tokens, 'token')} a step"] if self.step_tokens else []
         parts += ["a small pool"] * (self.spare_pages is not None)
-        parts += ["a small window pool"] * (self.spare_window_pages is not None)
+        parts += ["a small window pool"] * (windowed and self.spare_window_pages is not None)
         return ", ".join(parts + ["the prefix cache"] * self.prefix_cache + ["graph replay"] * self.graphs)
 
 

@@ -5,10 +5,11 @@ from collections.abc import Iterable, Iterator
 import pytest
 
 from trueup.errors import Unavailable
-from trueup.results import Result
+from trueup.results import SINGLE_RANK, Result
 from trueup.running.jobs import Job, Settings
 from trueup.running.lab import Lab
 from trueup.running.matrix import DTYPES, Cell
+from trueup.suites._sampling import DENSE, has_turn
 from trueup.tiny import FAMILIES
 from trueup.verifying.plan import TINY, Plan
 from trueup.verifying.supervising import add_reproducer
@@ -23,7 +24,10 @@ TOKENS = {
 
 
 def jobs(cells: Iterable[Cell], settings: Settings) -> Iterator[Job]:
-    return (Job(cell, "models", family) for cell in cells for family in FAMILIES)
+    for cell in cells:
+        # A GPU's single-rank cells are quick enough for every family.
+        every = settings.thorough or (cell.hardware != "cpu" and cell.layout == SINGLE_RANK)
+        yield from (Job(cell, "models", name) for name in FAMILIES if every or name in DENSE or has_turn(cell, name))
 
 
 @pytest.mark.trueup_jobs(source=jobs)
@@ -32,9 +36,8 @@ def test_model(trueup_job: Job, trueup_lab: Lab, request: pytest.FixtureRequest)
 
     def work(result: Result, device: str) -> None:
         emulated = device.partition(":")[0] != cell.hardware
-        # Every family runs in some dtype, and every dtype with some family.
-        turn = (list(FAMILIES).index(family) - DTYPES.index(cell.dtype)) % min(len(FAMILIES), len(DTYPES))
-        if emulated and turn and not settings.thorough:
+        sampled = family == DENSE[DTYPES.index(cell.dtype) % len(DENSE)]
+        if emulated and not sampled and not settings.thorough:
             raise Unavailable("under emulation, the quick profile takes a sample of the families")
         for tokens in TOKENS[settings.profile, emulated]:
             plan = Plan(

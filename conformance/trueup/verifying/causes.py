@@ -1,6 +1,5 @@
 """Why an operation is wrong. A named mistake is one under which the engine's result fits the budget."""
 
-
 import numpy as np
 
 from trueup.budgets.core import LIMIT, Expected
@@ -19,11 +18,15 @@ def likely_cause(evidence: Evidence, model: Model, formats: Formats) -> str | No
     if not np.isfinite(actual).all():
         overflows = np.abs(expected.value).max() > largest(expected.dtype)
         return f"the right result overflows {expected.dtype}" if overflows else "the result holds NaN or infinity"
-    wrong = np.sum(expected.used(actual) > 1)
+    wrong, in_part = expected.used(actual) > 1, None
     for words, changed in () if call.kind == "cache_write" else kind_of(call).mistakes(evidence, actual, model):
-        if np.sum(expected_call(call, formats, **changed)[evidence.index].used(actual) > 1) <= UNEXPLAINED * wrong:
+        left = expected_call(call, formats, **changed)[evidence.index].used(actual) > 1
+        if left.sum() <= UNEXPLAINED * wrong.sum():
             return words
-    return _miswired(evidence) or _from_the_error(evidence, actual, formats)
+        # A mask that reaches too far back finds the right keys only until their pages are released.
+        if call.kind == "attention" and np.any((wrong.mean(axis=(1, 2)) > 0.5) & ~left.any(axis=(1, 2))):
+            in_part = in_part or f"{words}, which explains some of the wrong positions"
+    return _miswired(evidence) or in_part or _from_the_error(evidence, actual, formats)
 
 
 def _miswired(evidence: Evidence) -> str | None:

@@ -6,8 +6,6 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-import numpy as np
-
 from trueup.budgets.model import Formats
 from trueup.errors import CannotRun
 from trueup.hardware import prepare_process
@@ -24,7 +22,7 @@ from trueup.verifying.places import Places
 from trueup.verifying.plan import TINY, Plan, Stage
 from trueup.verifying.recording import Misscheduled, Recording
 from trueup.verifying.rounded import rounded_model
-from trueup.verifying.workload import Transcript
+from trueup.verifying.workload import Transcript, identical
 from trueup_engine import Engine, EngineError, StepTrace, Trace
 from trueup_engine.backends import OWN_KERNELS, default_backend
 from trueup_engine.kernels import interpreter
@@ -91,11 +89,6 @@ def _call_each(callbacks: Iterable[Callable[[StepTrace], None]], trace: StepTrac
         callback(trace)
 
 
-def _identical(first: dict[int, Transcript], second: dict[int, Transcript]) -> bool:
-    pairs = zip(first.values(), second.values(), strict=True)
-    return all(np.array_equal(one.logits, other.logits, equal_nan=True) for one, other in pairs)
-
-
 class _Checks:
     def __init__(self, driver: Driver, scratch: Path, result: Result) -> None:
         self.driver, self.scratch, self.result = driver, scratch, result
@@ -144,7 +137,8 @@ class _Checks:
         result.hardware, result.ran, result.precision = engine.device.type, "device", tuple(sorted(formats.precision))
         result.dtype = formats.dtype if formats.kv_dtype == formats.dtype else f"{formats.dtype}+{formats.kv_dtype}"
         longest = self.driver.longest_prompt(engine)
-        settings = f"backend {self.driver.plan.backend}", engine.replay.graphs.name if engine.replay else "no graphs"
+        settings = [f"backend {self.driver.plan.backend}", engine.graphs or "no graphs"]
+        settings += [f"layout {engine.layout} over {engine.transport}"] * bool(engine.transport)
         for layer, reason in engine.fallbacks.items():
             result.records.append(Record(f"layer {layer}", "declined", note=f"a layer ran on torch instead: {reason}"))
         result.notes.append(f"{', '.join(settings)}, prompts of up to {longest:,} tokens")
@@ -169,7 +163,8 @@ class _Checks:
         engine.trace = Trace(log)
         twin = yield from driver.send(engine, activity)
         engine.trace = Trace(ChoiceLog())
-        if not (_identical(twin, plain) or _identical(twin, (yield from driver.send(engine, activity)))):
+        forked = [each.tokens for each in twin.values()] != [each.tokens for each in plain.values()]
+        if forked or not (identical(twin, plain) or identical(twin, (yield from driver.send(engine, activity)))):
             self.result.notes.append(f"{activity} is not repeatable bit for bit, so its discrete choices are unknown")
             return plain
         tokens, places = {key: each.tokens for key, each in twin.items()}, Places(load_model(self.folder), self.spec)

@@ -25,12 +25,14 @@ class ChoiceLog:
         # By (layer, operation, result), and then by (request, position). A preempted request may choose twice.
         self._made: dict[tuple[int | None, str, str], dict[tuple[int, int], set[Chosen]]] = {}
         self._page_size = 1
+        self.requests: set[int] = set()
 
     def __bool__(self) -> bool:
         return bool(self._made)
 
     def __call__(self, trace: StepTrace) -> None:
         self._page_size = trace.step.page_size
+        self.requests.update(trace.step.request_ids)
         for record in trace.records:
             for name, tensor in record.outputs.items():
                 if tensor.dtype in (torch.int32, torch.int64) and tensor.ndim == 2:

@@ -12,9 +12,21 @@ from trueup.budgets.choices import AMPLIFIED, DRAWS, MOST_DRAWS, deviations
 from trueup.budgets.model import Formats
 from trueup.verifying.kinds import expected_call, kind_of
 from trueup.verifying.workload import Transcript
-from trueup_reference import Call, Observer
+from trueup_reference import Call, Model, Observer
 
 NONE = -1  # fills a row that has fewer candidates than places
+
+
+def makes_choices(model: Model) -> bool:
+    """It reads all the weights, so it is for tiny models."""
+    discrete = []
+
+    def observe(call: Call) -> Any:
+        discrete.append(kind_of(call).discrete)
+        return call.compute()
+
+    model.logits([0], observe)
+    return any(discrete)
 
 
 def differ(first: np.ndarray, second: np.ndarray) -> np.ndarray:
@@ -114,7 +126,7 @@ class Chooser:
         for (layer, name), choice in self._choices.items():
             self.sure = int(np.flatnonzero(choice.near_ties(random)).min(initial=self.sure))
             for row in choice.unexplained(self.sure, formats, random):
-                taken, own = set(choice.taken[row].tolist()), set(choice.own[row].tolist())
+                taken, own = (set(map(int, each[row])) for each in (choice.taken, choice.own))
                 self.wrong.append(
                     f"at {self._transcript.place(row)}, {name} in layer {layer} chooses {sorted(taken - own)[:8]}"
                     f" in place of {sorted(own - taken)[:8]}, and no rounding explains that"

@@ -1,6 +1,6 @@
 """The requests that every check sends, and what comes back."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -50,6 +50,12 @@ class Transcript:
     def place(self, position: int) -> str:
         phase = "decoded" if position >= self.prompt_length else "in the prompt"
         return f"position {position} ({phase}) of {self.name}"
+
+
+def identical(first: Mapping[int, Transcript], second: Mapping[int, Transcript]) -> bool:
+    """Whether two runs of one workload gave the same logits, bit for bit."""
+    pairs = zip(first.values(), second.values(), strict=False)
+    return len(first) == len(second) and all(np.array_equal(a.logits, b.logits, equal_nan=True) for a, b in pairs)
 
 
 def step_tokens(longest: int) -> int:

@@ -14,6 +14,7 @@ from trueup.dtypes import FP8
 from trueup.verifying.kinds import Evidence, Kind, Mistakes, in_dtype
 from trueup_reference import Call, Model
 from trueup_reference.operations import rotary_pairs
+from trueup_reference.rounding import FORMATS
 from trueup_reference.softmax_attention import Options
 
 
@@ -80,9 +81,13 @@ def _attention(evidence: Evidence, actual: np.ndarray, model: Model) -> Mistakes
     if chunk := call.settings["chunk"]:
         yield "the chunks are ignored", {"chunk": None}
         yield f"it slides a window of {chunk} keys, where the chunks are fixed", {"chunk": None, "window": chunk}
-    if "sinks" in call.weights:
+    if (sinks := call.weights.get("sinks")) is not None:
         yield "the sinks are ignored", {"sinks": None}
-        yield "the sinks are scaled like scores", {"sinks": call.weights["sinks"] * scale}
+        yield "the sinks are scaled like scores", {"sinks": sinks * scale}
+        by_group = sinks[np.arange(len(sinks)) // (q.shape[1] // k.shape[1])]
+        yield "each query head takes the sink at the index of its KV head", {"sinks": by_group}
+        halves = np.pad(sinks.astype(FORMATS["bf16"]), (0, len(sinks)))
+        yield "sinks that are stored in bf16 are read as float32", {"sinks": halves.view(np.float32).astype(np.float64)}
     in_turn = np.arange(q.shape[1]) % k.shape[1]
     yield "query head h reads KV head h % kv_heads, not h // group", {"k": k[:, in_turn], "v": v[:, in_turn]}
     fitted = scale

@@ -1,0 +1,144 @@
+"""Whole-model verdicts where a model chooses experts or keys: no false alarm, and no loss of sharpness."""
+
+import re
+from dataclasses import replace
+from itertools import count
+
+import numpy as np
+import pytest
+import torch
+
+from trueup.budgets.model import Formats
+from trueup.goldens.models import make_golden
+from trueup.invariance import Effort, Setup
+from trueup.invariance.search import check_family, check_group
+from trueup.tiny import write_tiny
+from trueup.verifying.checks import verify_here
+from trueup.verifying.end_to_end import compare
+from trueup.verifying.kinds import kind_of
+from trueup.verifying.plan import Plan
+from trueup.verifying.workload import Transcript
+from trueup_engine import Engine
+from trueup_reference import load_model
+
+BF16, FP32 = Formats("bf16", "bf16"), Formats("fp32", "fp32")
+TOKENS = np.random.default_rng(0).integers(256, size=48).tolist()
+PLAN = Plan("tiny:qwen3_moe", "cpu", "bf16", tokens=100)
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return load_model(write_tiny("qwen3_moe", tmp_path_factory.mktemp("experts")))
+
+
+def run_with(model, change):
+    """The exact reference as an engine, but for its choices in layer 0, which `change` edits given the logits."""
+    made = {}
+
+    def observe(call):
+        result = call.compute()
+        if kind_of(call).discrete:
+            made[call.layer] = result
+            if call.layer == 0:
+                change(result, call.inputs["logits"])
+        return result
+
+    logits = model.logits(TOKENS, observe)
+    return Transcript("it", TOKENS, logits, 48, choices=lambda call, _: np.ma.array(made[call.layer], mask=False))
+
+
+def runner_up(pick):
+    """At the position that `pick` takes from the gaps, the fourth best expert replaces the third."""
+
+    def change(ids, logits):
+        row = pick(np.diff(np.sort(logits))[:, -3])
+        ids[row, -1] = np.argsort(logits[row])[-4]
+
+    return change
+
+
+def test_a_near_tie_may_go_either_way_but_only_within_the_dtype(model):
+    run = run_with(model, runner_up(np.argmin))
+    for transcript in (run, replace(run, choices=None)):
+        assert not compare("", model, [transcript], BF16, 0).findings()
+        assert compare("", model, [transcript], FP32, 0).findings()
+
+
+@pytest.mark.parametrize("change", [runner_up(np.argmax), lambda ids, _: ids[5].fill(ids[5, 0])])
+def test_a_wrong_choice_is_not_excused_by_being_replayed(model, change):
+    (finding,) = compare("", model, [run_with(model, change)], BF16, 0).findings()
+    assert "expert_choice in layer 0 chooses" in finding.summary and "1 of 96 choices are wrong" in finding.summary
+
+
+@pytest.mark.parametrize(("known", "words"), [(True, r"by (\S+) throughout"), (False, r"all positions, by (\S+) rms")])
+def test_the_stated_sensitivity_is_real(model, known, words):
+    run = run_with(model, runner_up(np.argmin))
+    run = run if known else replace(run, choices=None)
+    honest = compare("", model, [run], BF16, 0)
+    visible, signs = (
+        float(re.search(words, honest.sensitivity())[1]),
+        np.random.default_rng(1).choice([-1, 1], (48, 259)),
+    )
+    assert (visible < 0.1) == known  # a dense model has 0.05
+    for share, seen in ((1.2, True), (0.6, False)):
+        moved = run.logits + share * visible * signs * (np.arange(48) >= (0 if known else honest.sure[0]))[:, None]
+        assert bool(compare("", model, [replace(run, logits=moved)], BF16, 0).findings()) == seen
+
+
+def test_unknown_choices_excuse_no_nan(model):
+    run = replace(run_with(model, runner_up(np.argmin)), choices=None)
+    run.logits[-1] = np.nan
+    assert "not finite" in compare("", model, [run], BF16, 0).findings()[0].summary
+
+
+def with_experts(edit):
+    """An engine whose first layer's experts give `edit(result, run)`."""
+
+    def make(*arguments, **options):
+        engine = Engine(*arguments, **options)
+        mixture = engine.runner.model.blocks[0].mlp
+        engine.runner.model.blocks[0].mlp = lambda hidden, run: edit(mixture(hidden, run), run)
+        return engine
+
+    return make
+
+
+@pytest.mark.parametrize("family", ["qwen3_moe", "deepseek_v32"])
+def test_verify_replays_every_choice(family):
+    result = verify_here(replace(PLAN, model=f"tiny:{family}"))
+    known, made, other = re.search(r"\(c\).* (\S+) of the engine's (\S+) .*; (\d+)", "\n".join(result.notes)).groups()
+    assert (result.verdict, known) == ("pass", made) and int(other) > 0
+
+
+def test_a_small_fault_that_no_trace_sees_is_caught_in_bf16():
+    def when_replayed(out, run):
+        return out * 1.5 if run.record is None and out.dtype == torch.bfloat16 and run.single_tokens else out
+
+    assert verify_here(PLAN, with_experts(when_replayed)).findings[0].case == "(c)"
+
+
+def test_an_engine_that_is_not_repeatable_raises_no_alarm():
+    def summed_in_any_order(out, run):
+        return out * (
+            1 + torch.finfo(out.dtype).eps * (next(calls) % 5 == 0) * (run.record is None or next(calls) > 60)
+        )
+
+    calls = count()
+    result = verify_here(PLAN, with_experts(summed_in_any_order))
+    assert result.verdict == "pass" and any("is not repeatable" in note for note in result.notes)
+
+
+@pytest.mark.parametrize("family", ["gpt_oss", "deepseek_v32"])
+def test_invariance_holds_in_low_precision(family):
+    checked = check_family(Setup(dtype="fp8", family=family), ["preemption", "combined", "sampling"], Effort(1))
+    assert not checked.findings and len(checked.records) == 4
+
+
+def test_invariance_stays_sharp_in_low_precision():
+    setup = Setup(dtype="bf16", engine="trueup.engine_faults.serving:PositionsOmitCachedPrefix", family="qwen3_moe")
+    assert "Alone and in one step it is right" in check_group(setup, "prefix-hits", Effort(0)).findings[0].summary
+
+
+def test_a_golden_budget_holds_no_changed_choice(tmp_path):
+    budget = make_golden("qwen3_moe", tmp_path)[0].budgets["fp8"]
+    assert budget.max() < 3 * np.median(budget)
