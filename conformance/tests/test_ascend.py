@@ -30,7 +30,7 @@ from trueup_engine import BadOption, Engine
 from trueup_engine.backends import AttentionSpec, Buffers, Ragged, load_backend
 from trueup_engine.backends.ascend.atb import AtbBackend
 from trueup_engine.backends.ascend.fused import AscendBackend
-from trueup_engine.mesh import Mesh
+from trueup_engine.mesh import TRANSPORTS
 
 pytestmark = pytest.mark.skipif(device_count("npu") > 0, reason="the stand-in is not used beside an NPU")
 
@@ -215,7 +215,7 @@ def test_the_engine_alone_never_emulates(qwen2, options):
 
 
 def test_ranks_on_npus_talk_through_hccl():
-    assert Mesh.from_layout(None, 2, "npu").transport == "hccl"
+    assert TRANSPORTS["npu"] == "hccl"
 
 
 def test_the_stand_in_is_refused_beside_an_npu(monkeypatch):

@@ -117,7 +117,7 @@ def test_weights_that_are_not_there(folder):
         ({"backend": "fastest"}, "unknown backend"),
         ({"backend": lambda q: q}, "must take"),
         ({"graph_tokens": 0}, "graph_tokens"),
-        ({"layout": "tp=2"}, "single rank"),
+        ({"layout": "tp=3"}, "cannot split 8 query heads"),
         ({"layout": "tp:1"}, "cannot read"),
         ({"speculate": "ngram"}, "not implemented"),
         ({"page_size": 0}, "page_size"),

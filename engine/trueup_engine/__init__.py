@@ -2,7 +2,8 @@
 
 from trueup_engine.cache.integrity import CacheCorrupt
 from trueup_engine.engine import Engine
-from trueup_engine.errors import BadCheckpoint, BadOption, BadRequest, EngineError, Unsupported
+from trueup_engine.errors import BadCheckpoint, BadOption, BadRequest, EngineError, RankFailed, Unsupported
+from trueup_engine.parallel.pool import RankPool
 from trueup_engine.params import SamplingParams
 from trueup_engine.request import Completion, Update
 from trueup_engine.trace import OpRecord, StepTrace, Trace
@@ -16,6 +17,8 @@ __all__ = [
     "Engine",
     "EngineError",
     "OpRecord",
+    "RankFailed",
+    "RankPool",
     "SamplingParams",
     "StepTrace",
     "Trace",

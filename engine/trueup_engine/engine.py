@@ -3,62 +3,51 @@
 import logging
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
-from contextlib import AbstractContextManager, closing, nullcontext
-from dataclasses import dataclass
+from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor
 
 from trueup_engine import options, pools
 from trueup_engine.backends.base import Backend
-from trueup_engine.backends.fallback import cover, describe_fallback
+from trueup_engine.backends.fallback import describe_fallback
 from trueup_engine.cache.integrity import check_cache
 from trueup_engine.cache.manager import CacheManager
-from trueup_engine.checkpoint import TensorFiles, locate, read_json
-from trueup_engine.errors import BadOption, BadRequest, EngineError, Unsupported
+from trueup_engine.checkpoint import locate, read_json
+from trueup_engine.errors import BadCheckpoint, BadOption, BadRequest, EngineError
 from trueup_engine.families import parse_config
 from trueup_engine.intake import Intake, Prompt
-from trueup_engine.mesh import Mesh
-from trueup_engine.model import Model
-from trueup_engine.ops import invariant, portable
-from trueup_engine.ops.packing import pack_weight
+from trueup_engine.lanes import Lanes, Stats
+from trueup_engine.layout import Layout
+from trueup_engine.mesh import Mesh, require_fit
 from trueup_engine.options import BackendChoice
-from trueup_engine.overlap import HeadStart
+from trueup_engine.parallel.crews import Children, Peers, under_torchrun
+from trueup_engine.parallel.pipeline import Pipeline
+from trueup_engine.parallel.pool import RankPool
+from trueup_engine.parallel.stage import Stage
 from trueup_engine.params import SamplingParams
+from trueup_engine.rank import Loaded, Rank, Setup
 from trueup_engine.replay import Replay
-from trueup_engine.replayed_draws import ReplayedDraws
 from trueup_engine.request import Completion, Request, Update
-from trueup_engine.runner import Runner
-from trueup_engine.sampling import Reading, read_out
 from trueup_engine.scheduler import Scheduler
-from trueup_engine.spec import PartSpec, Storage
-from trueup_engine.step import Step
-from trueup_engine.trace import Recorder, StepTrace, Trace
-from trueup_engine.weights import Weights
+from trueup_engine.solo import Solo
+from trueup_engine.spec import Storage
+from trueup_engine.trace import StepTrace, Trace
 
 _DEFAULTS = SamplingParams()
 
 
-@dataclass(frozen=True)
-class PoolStats:
-    pages: int
-    held: int  # by running requests
-    cached: int  # only by the prefix cache
-
-
-@dataclass(frozen=True)
-class Stats:
-    steps: int
-    running: int
-    waiting: int
-    preemptions: int
-    pools: dict[str, PoolStats]  # "full", "window128", "recurrent", ...
-
-
 class Engine:
     """Serves one model. docs/engine.md describes the arguments. Call it from one thread at a time."""
+
+    stage: ClassVar[type[Stage]] = Stage  # what each of several ranks runs
+    fallbacks: dict[int, str]  # the layers that a backend declined, and why
+    graphs: str | None  # the kind that it replays
+    replay: Replay | None = None  # a single rank's
+    transport: str | None = None  # between its ranks
 
     def __init__(
         self,
@@ -81,58 +70,47 @@ class Engine:
         graph_tokens: int = 1,
         deterministic: bool = False,
         trace: Trace | Callable[[StepTrace], None] | None = None,
+        ranks: RankPool | None = None,
+        rank_timeout: float = 300.0,
     ) -> None:
         if speculate is not None:
             raise BadOption(f"speculate={speculate!r}: speculative decoding is not implemented")
         options.require_positive(page_size=page_size, pool_tokens=pool_tokens, window_pool_tokens=window_pool_tokens)
-        options.require_positive(
-            max_requests=max_requests or 0,
-            graph_tokens=graph_tokens or 0,
-            step_tokens=step_tokens,
-            state_slots=state_slots,
-        )
-        self.device = options.choose_device(device)
+        options.require_positive(max_requests=max_requests or 0, graph_tokens=graph_tokens or 0)
+        options.require_positive(step_tokens=step_tokens, state_slots=state_slots)
+        options.require_seconds(rank_timeout=rank_timeout)
+        self.layout, self.device = Layout.parse(layout), options.choose_device(device)
         on_gpu = self.device.type != "cpu"
         backends = options.choose_backends(backend, self.device, deterministic=deterministic)
         page_size = page_size or max(each.preferred_page_size for each in backends)
 
         config = read_json(locate(path, weights=False) / "config.json")
         self.spec = parse_config(config)
-        self.mesh = Mesh.from_layout(layout, len(self.spec.layers), self.device.type)
+        require_fit(self.layout, self.spec)
+        if deterministic:
+            options.require_batch_invariant(self.spec, self.layout)
         saved_dtype = config.get("dtype") or config.get("torch_dtype") or "bf16"
         self.dtype = options.choose_dtype(dtype or (saved_dtype if on_gpu else "fp32"))
         self.kv_dtype = options.choose_dtype(kv_dtype or self.dtype, for_cache=True)
-        self.fallbacks: dict[int, str] = {}  # the layers that a backend declined, and why
-        if deterministic:
-            options.require_batch_invariant(self.spec)
-        step_tokens = step_tokens or (8192 if on_gpu else 1024)
-        storage = Storage(page_size, self.dtype, self.kv_dtype, self.device, step_tokens)
-        mixers = {layer: mixer for layer in self.mesh.layers if (mixer := self.spec.layers[layer].mixer)}
-        backends = self._with_fallbacks(backends, mixers, storage)
-        if deterministic and self.fallbacks:
-            raise Unsupported(f"deterministic mode cannot fall back on torch: {next(iter(self.fallbacks.values()))}")
-        if graphs and on_gpu and not backends[1].capturable:
-            name = "torch" if self.fallbacks else backends[1].name
-            raise BadOption(f"graphs cannot be used: backend {name} cannot be captured")
         self.folder = locate(path, weights=True)
         self.intake = Intake(self.folder, self.spec)
         self.trace = trace
+        self.overlap = backends[1].plans_ahead  # with graphs, on a single rank; may be changed between steps
 
-        # Only the two portable `linear`s are known to read packed weights.
-        packable = all(each.ops.linear in (portable.linear, invariant.linear) for each in backends)
-        files = TensorFiles(self.folder, self.device, self.dtype)
-        model = Model(Weights(files, self.spec, storage, pack_weight if packable else lambda weight: weight), self.mesh)
+        step_tokens = step_tokens or (8192 if on_gpu else 1024)
+        storage = Storage(page_size, self.dtype, self.kv_dtype, self.device, step_tokens)
         limits = pools.Limits(step_tokens, max_requests, pool_tokens, window_pool_tokens, state_slots)
-        sizes = pools.choose_sizes(self.spec, mixers.values(), storage, limits)
-        self.cache = CacheManager(sizes.pages, page_size, prefix_cache=prefix_cache, state_slots=sizes.states)
-        self.scheduler = Scheduler(self.cache, step_tokens, max_requests)
-        self.runner = Runner(model, mixers, backends, sizes)
-        graphs = on_gpu and backends[1].capturable if graphs is None else graphs
-        self.replay = Replay(self.runner, graph_tokens) if graphs else None
-        self.overlap = backends[1].plans_ahead  # with graphs; may be changed between steps
-
-        self._draws = ReplayedDraws(self.runner, self.replay.graphs) if self.replay else None
-        self._head_start: HeadStart | None = None
+        setup = Setup(self.folder, config, self.layout, storage, limits, backend, deterministic, graphs, graph_tokens)
+        self._loop: Solo | Pipeline
+        if self.layout.ranks == 1:
+            rank = Rank(setup, Mesh.of(self.layout, 0, len(self.spec.layers)))
+            sizes = self._agree([rank.loaded()], backends)
+            self.graphs = rank.allocate(sizes, self._replays(graphs, backends))
+            self.lanes = self._lanes(sizes, setup, prefix_cache)
+            self._loop, self.runner, self.replay = Solo(rank, self.lanes[0]), rank.runner, rank.replay
+        else:
+            self._start_ranks(setup, backends, ranks, rank_timeout, prefix_cache)
+        self.scheduler, self.cache = self.lanes[0], self.lanes[0].cache
         self._steps = 0
         self._closed = False
         self._outbox: deque[Update] = deque()  # for `step`
@@ -181,13 +159,13 @@ class Engine:
     def submit(self, prompt: Prompt, params: SamplingParams = _DEFAULTS, **changes: Any) -> int:
         """Queue a request, and return its id. Its updates come from `step`."""
         request = self._request(prompt, params, changes)
-        self.scheduler.add(request)
+        self.lanes.add(request)
         return request.id
 
     @property
     def busy(self) -> bool:
         """Whether `step` has work to do or updates to hand over."""
-        return bool(self.scheduler.requests or self._outbox)
+        return self.lanes.busy or bool(self._outbox)
 
     def step(self) -> list[Update]:
         """Run one batch. If it raises, nothing is lost: the next call tries the same work again."""
@@ -198,9 +176,9 @@ class Engine:
 
     def abort(self, request_id: int) -> Completion | None:
         """End a request now, and return what it has so far. None if it has ended already."""
-        if request_id not in self.scheduler.requests:
+        if (request := self.lanes.remove(request_id, in_flight=self.layout.pp > 1)) is None:
             return None
-        update = self.scheduler.remove(request_id).finish("abort")
+        update = request.finish("abort")
         if request_id in self._inboxes:
             self._inboxes[request_id].append(update)
         elif self._outbox:
@@ -209,25 +187,36 @@ class Engine:
 
     def evict(self, pages: int | None = None) -> int:
         """Drop the oldest `pages` cached pages of each pool, or all that no request holds. Returns how many went."""
-        return self.cache.evict(pages)
+        return sum(lane.cache.evict(pages) for lane in self.lanes)
+
+    def rebalance(self) -> None:
+        """Before the next step, place the experts anew, by the load that they have had since the last time."""
+        if not isinstance(self._loop, Pipeline) or self.layout.ep == 1:
+            raise BadOption(f"layout {self.layout} does not spread experts: rebalancing needs ep above 1")
+        self._loop.rebalance = True
 
     def check_integrity(self) -> None:
         """Recount every page. Raises `CacheCorrupt`."""
-        check_cache(self.cache, list(self.scheduler.running.values()))
+        for lane in self.lanes:
+            check_cache(lane.cache, list(lane.running.values()))
 
     def stats(self) -> Stats:
-        scheduler = self.scheduler
-        usage = {pool.name: PoolStats(pool.capacity, len(pool.holders), len(pool.idle)) for pool in self.cache.pools}
-        return Stats(self._steps, len(scheduler.running), len(scheduler.waiting), scheduler.preemptions, usage)
+        stats = self.lanes.stats(self._steps)
+        if self._closed or isinstance(loop := self._loop, Solo):
+            return stats
+        return replace(stats, sent_bytes=tuple(loop.sent_bytes), placements=dict(loop.placements))
 
     def close(self) -> None:
         """Abort all requests, and give the memory back."""
         if self._closed:
             return
-        for request_id in list(self.scheduler.requests):
+        for request_id in [request_id for lane in self.lanes for request_id in lane.requests]:
             self.abort(request_id)
         self._closed = True
-        del self.replay, self.runner, self._draws, self._head_start
+        if isinstance(self._loop, Pipeline):
+            self._loop.close()
+            return
+        del self.replay, self.runner, self._loop
         if self.device.type != "cpu":
             torch.get_device_module(self.device).empty_cache()
 
@@ -237,17 +226,41 @@ class Engine:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _with_fallbacks(
-        self, backends: tuple[Backend, Backend], mixers: Mapping[int, PartSpec], storage: Storage
-    ) -> tuple[Backend, Backend]:
-        specs = {layer: asked for layer, mixer in mixers.items() if (asked := mixer.attention_specs(storage))}
-        covering = {}
-        for backend in dict.fromkeys(backends):
-            covering[backend], declined = cover(backend, specs)
-            if declined:
-                self.fallbacks |= declined
-                logging.getLogger(__package__).warning(describe_fallback(backend.name, declined, len(specs)))
-        return covering[backends[0]], covering[backends[1]]
+    def _start_ranks(
+        self, setup: Setup, backends: Sequence[Backend], pool: RankPool | None, timeout: float, prefix_cache: bool
+    ) -> None:
+        peers = under_torchrun() and pool is None
+        crew = Peers(setup, timeout, self.stage) if peers else Children(setup, pool, timeout, self.stage)
+        try:
+            sizes = self._agree(crew.call("loaded"), backends)
+            graphs = setup.graphs if crew.transport != "gloo" else bool(setup.graphs)
+            self.graphs = crew.call("allocate", sizes, self._replays(graphs, backends))[0]
+        except BaseException:
+            crew.close()
+            raise
+        self.lanes = self._lanes(sizes, setup, prefix_cache)
+        self._loop, self.transport = Pipeline(crew, self.layout, self.lanes), crew.transport
+
+    def _agree(self, loaded: Sequence[Loaded], backends: Sequence[Backend]) -> pools.Sizes:
+        if surplus := sorted(set.intersection(*(each.unread for each in loaded))):
+            names = ", ".join(surplus[:5]) + (", ..." if len(surplus) > 5 else "")
+            raise BadCheckpoint(f"surplus tensors, which the model in config.json does not use: {names}")
+        self.fallbacks = {layer: why for each in loaded for layer, why in each.fallbacks.items()}
+        if self.fallbacks:
+            names = "+".join(dict.fromkeys(each.name for each in backends))
+            logging.getLogger(__package__).warning(describe_fallback(names, self.fallbacks, self.spec.attention_layers))
+        return pools.Sizes.least([each.sizes for each in loaded])
+
+    def _replays(self, asked: bool | None, backends: Sequence[Backend]) -> bool:
+        return self.device.type != "cpu" and backends[1].capturable and not self.fallbacks if asked is None else asked
+
+    def _lanes(self, sizes: pools.Sizes, setup: Setup, prefix_cache: bool) -> Lanes:
+        def scheduler() -> Scheduler:
+            page_size, limits = setup.storage.page_size, setup.limits
+            cache = CacheManager(sizes.pages, page_size, prefix_cache=prefix_cache, state_slots=sizes.states)
+            return Scheduler(cache, limits.step_tokens, limits.max_requests, media=bool(self.spec.vision))
+
+        return Lanes(scheduler() for _ in range(self.layout.dp))
 
     def _request(self, prompt: Prompt, params: SamplingParams, changes: dict[str, Any]) -> Request:
         if self._closed:
@@ -261,7 +274,7 @@ class Engine:
         inbox: deque[Update] = deque()
         for request in requests:
             self._inboxes[request.id] = inbox
-            self.scheduler.add(request)
+            self.lanes.add(request)
         unfinished = len(requests)
         try:
             while unfinished:
@@ -278,41 +291,10 @@ class Engine:
     def _advance(self) -> None:
         if self._closed:
             raise EngineError("the engine is closed")
-        if not self.scheduler.requests:
+        if not self.lanes.busy:
             return
-        step = self.scheduler.schedule()
-        started, self._head_start = self._head_start, None
-        if started:
-            started.write_off(self.scheduler)
-        trace = Trace(self.trace) if callable(self.trace) else self.trace
-        record = Recorder(step, trace.layers) if trace else None
-        requests = [self.scheduler.requests[request_id] for request_id in step.request_ids]
-        with torch.inference_mode(), self._on_device():
-            for group in self.cache.groups:
-                if group.to_clear:
-                    self.runner.clear(group.retention, group.to_clear)
-                    group.to_clear.clear()
-            hidden = started.hidden_for(step) if started and not trace else None
-            if hidden is None:
-                hidden = (self.replay or self.runner).hidden(step, record)
-            reading = self._read_out(step, hidden, requests, record)
-            if self.overlap and self.replay and not trace and reading.tokens is not None:
-                self._head_start = HeadStart.after(step, reading.tokens, self.scheduler, self.replay)
-            outcomes, overflowed = reading.wait()
-            for request_id in overflowed:
-                self.cache.spoil(self.scheduler.running[request_id])
-        if trace and record:
-            trace.callback(StepTrace(self._steps, self.mesh.rank, step, record.records))
+        loop, trace = self._loop, Trace(self.trace) if callable(self.trace) else self.trace
+        updates = loop.advance(trace, overlap=self.overlap) if isinstance(loop, Solo) else loop.advance(trace)
         self._steps += 1
-        for update in self.scheduler.commit(step, outcomes):
+        for update in updates:
             self._inboxes.get(update.request_id, self._outbox).append(update)
-
-    def _read_out(self, step: Step, hidden: Tensor, requests: Sequence[Request], record: Recorder | None) -> Reading:
-        if self.overlap and self._draws and not record and (reading := self._draws.read_out(step, hidden, requests)):
-            return reading
-        return read_out(
-            self.runner.logits(step, hidden, record), hidden, step, requests, self.runner.backend_for(step).ops
-        )
-
-    def _on_device(self) -> AbstractContextManager[Any]:
-        return nullcontext() if self.device.type == "cpu" else torch.get_device_module(self.device).device(self.device)

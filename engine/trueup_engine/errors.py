@@ -1,8 +1,8 @@
-"""What the engine raises for bad input."""
+"""What the engine raises."""
 
 
 class EngineError(ValueError):
-    """Bad input. The message names the cause, and an engine that raised it goes on working."""
+    """The message names the cause. But for `RankFailed` it is bad input, and the engine goes on working."""
 
 
 class BadOption(EngineError):
@@ -19,3 +19,13 @@ class BadCheckpoint(EngineError):
 
 class BadRequest(EngineError):
     """A prompt or a sampling parameter that cannot be served."""
+
+
+class RankFailed(EngineError):
+    """A rank has died, stalled or parted from the others. All ranks are gone, and the engine serves no more."""
+
+    def __init__(self, message: str, detail: str = "") -> None:
+        super().__init__(message)
+        self.detail = detail  # the rank's traceback, if there is one
+        if detail:
+            self.add_note(detail)

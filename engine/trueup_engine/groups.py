@@ -1,11 +1,14 @@
 """The ranks that split a part between them, and each one's share."""
 
 from dataclasses import dataclass
-from typing import Protocol
+from typing import TYPE_CHECKING
 
 from torch import Tensor
 
 from trueup_engine.errors import BadOption
+
+if TYPE_CHECKING:
+    from trueup_engine.parallel.links import Link
 
 
 @dataclass(frozen=True)
@@ -34,17 +37,11 @@ class Share:
 Size = int | Share  # an integer is the whole axis
 
 
-class Link(Protocol):
-    def sum(self, x: Tensor, name: str) -> Tensor: ...
-
-    def gather(self, x: Tensor, name: str) -> Tensor: ...
-
-
 @dataclass(frozen=True)
 class Group:
     rank: int = 0
     size: int = 1
-    link: Link | None = None
+    link: "Link | None" = None
 
     def share(self, count: int) -> Share:
         """As even as `count` allows."""

@@ -48,6 +48,7 @@ class Pass:
     backend: Backend
     ops: Ops
     record: Recorder | None = None
+    media: Any = None  # for a vision model: what its spec has prepared
 
     def feed(self, token_ids: Tensor | None) -> None:
         """Overwrite the first token ids with some that only the device knows yet."""

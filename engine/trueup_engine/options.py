@@ -1,7 +1,7 @@
 """Turns `Engine`'s arguments, as users spell them, into checked values."""
 
 from collections.abc import Callable
-from numbers import Integral
+from numbers import Integral, Real
 from types import MappingProxyType
 from typing import Any
 
@@ -11,6 +11,7 @@ from trueup_engine.backends import default_backend, load_backend
 from trueup_engine.backends.base import Backend
 from trueup_engine.backends.function import FunctionBackend
 from trueup_engine.errors import BadOption, Unsupported
+from trueup_engine.layout import Layout
 from trueup_engine.spec import ModelSpec
 
 BackendChoice = str | Backend | Callable[..., Any] | None
@@ -93,7 +94,15 @@ def require_positive(**counts: int | None) -> None:
             raise BadOption(f"{name} must be a positive integer, not {count!r}")
 
 
-def require_batch_invariant(model: ModelSpec) -> None:
+def require_seconds(**times: Any) -> None:
+    for name, seconds in times.items():
+        if isinstance(seconds, bool) or not isinstance(seconds, Real) or not 0 < float(seconds) <= 1e6:
+            raise BadOption(f"{name} must be a positive number of seconds, up to a million, not {seconds!r}")
+
+
+def require_batch_invariant(model: ModelSpec, layout: Layout) -> None:
+    if layout.tp > 1:
+        raise Unsupported("deterministic mode needs tp=1: the order of a sum over ranks depends on its length")
     if model.quantisation:
         raise Unsupported("deterministic mode is not implemented for quantised weights")
     for index, layer in enumerate(model.layers):

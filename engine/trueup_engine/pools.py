@@ -29,6 +29,13 @@ class Sizes:
     pages: Mapping[Retention, int]
     states: int  # slots for recurrent state
 
+    @classmethod
+    def least(cls, offers: Collection["Sizes"]) -> "Sizes":
+        """What all these ranks can afford. A rank has no say in a pool that its layers lack."""
+        keys = dict.fromkeys(key for offer in offers for key in offer.pages)
+        pages = {key: min(offer.pages[key] for offer in offers if key in offer.pages) for key in keys}
+        return cls(pages, min((offer.states for offer in offers if offer.states), default=0))
+
 
 @dataclass(frozen=True)
 class Limits:
@@ -41,8 +48,10 @@ class Limits:
     state_slots: int | None = None
 
 
-def choose_sizes(model: ModelSpec, mixers: Collection[PartSpec], storage: Storage, limits: Limits) -> Sizes:
-    """For a rank that holds these mixers, and has loaded its weights."""
+def choose_sizes(
+    model: ModelSpec, mixers: Collection[PartSpec], storage: Storage, limits: Limits, sharers: int
+) -> Sizes:
+    """For a rank that holds these mixers, once all the `sharers` of its device have loaded their weights."""
     page_size, length, step_tokens = storage.page_size, model.context_length, limits.step_tokens
     costs: Counter[Retention] = Counter()
     for mixer in mixers:
@@ -51,7 +60,7 @@ def choose_sizes(model: ModelSpec, mixers: Collection[PartSpec], storage: Storag
     # Generous float32 sizes for the widest activations, and for logits with the sampler's copies of them.
     widest = max(part.widest for layer in model.layers for part in layer.parts) + model.hidden_size
     working = 4 * (6 * step_tokens * widest + 4 * min(step_tokens, MOST_LOGIT_ROWS) * model.vocab_size)
-    budget, states = spare_bytes(storage.device, working), 0
+    budget, states = spare_bytes(storage.device, working * sharers) // sharers, 0
     if slot := sum(_bytes(_slot_layout(state, storage)) for mixer in mixers if (state := mixer.recurrent_state)):
         states = limits.state_slots or min(_STATES_PER_REQUEST * limits.max_requests, budget // 2 // slot)
         if states < 2:

@@ -1,17 +1,20 @@
 """Graph replay: steps with few tokens per request are padded to a few fixed shapes, each with static buffers."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
 from torch import Tensor
 
-from trueup_engine.graphs import Graph
+from trueup_engine.graphs import Graph, Reruns
 from trueup_engine.layers import Pass
 from trueup_engine.runner import Runner, StepBuffers
 from trueup_engine.step import Step
 from trueup_engine.trace import Recorder
 
 _LEAST_PAGES = 16
+
+Forward = Callable[[Sequence[Pass], bool], Tensor]  # the flag: whether to trace
 
 
 def bucket_of(requests: int, pages: int) -> tuple[int, int]:
@@ -27,8 +30,8 @@ def bucket_of(requests: int, pages: int) -> tuple[int, int]:
 
 @dataclass
 class _Bucket:
-    buffers: StepBuffers
-    frozen: Pass | None = None  # the captured one; later steps only refill its buffers
+    buffers: list[StepBuffers]
+    frozen: list[Pass] | None = None  # the captured ones; later steps only refill their buffers
     graph: Graph | None = None
 
 
@@ -45,32 +48,53 @@ class Replay:
         self.runner = runner
         self.most_tokens = most_tokens
         self.graphs = runner.decode_backend.graphs(runner.device)
-        self.buckets: dict[tuple[int, int, int], _Bucket] = {}
+        self.buckets: dict[tuple[int, ...], _Bucket] = {}
 
     def hidden(self, step: Step, record: Recorder | None, token_ids: Tensor | None = None) -> Tensor:
         """The result has padding rows, and is valid until the next call. `token_ids`, if given, replace the step's."""
-        if not step.single_tokens and step.q_lens.max() > self.most_tokens:
+        if (shape := self.shape([step])) is None:
             return self.runner.hidden(step, record, token_ids)
-        shape, model = self._shape(step), self.runner.model
-        if shape not in self.buckets:
-            self.buckets[shape] = _Bucket(StepBuffers(self.runner.device, static=True))
-        bucket = self.buckets[shape]
-        current = self.runner.prepare(step.pad(*shape), bucket.buffers)
-        current.feed(token_ids)
-        if not current.backend.capturable:
-            return model(replace(current, record=record))
-        if (arguments := self.runner.host_arguments(current)) is None:
-            return self.runner.hidden(step, record, token_ids)
-        if bucket.graph and record is None:
+        model = self.runner.model
+
+        def forward(passes: Sequence[Pass], traced: bool) -> Tensor:
+            return model(replace(passes[0], record=record) if traced else passes[0])
+
+        return self.run([step.pad(*shape)], forward, token_ids, traced=bool(record))
+
+    def forget(self) -> None:
+        """Drop the graphs, before a tensor that they read is replaced. Their memory pool goes with them."""
+        self.buckets.clear()
+        if not isinstance(self.graphs, Reruns):
+            self.graphs = self.runner.decode_backend.graphs(self.runner.device)
+
+    def shape(self, steps: Sequence[Step]) -> tuple[int, int, int] | None:
+        """Rows, requests and pages that hold any of these steps, if all can be replayed.
+
+        With several tokens each, a padding request is kept to own the padding rows.
+        """
+        longest = max(step.longest_query for step in steps)
+        if longest > self.most_tokens or any(step.eager for step in steps):
+            return None
+        pages = max(table.shape[1] for step in steps for table in step.page_tables.values())
+        requests, width = bucket_of(max(len(step.q_lens) for step in steps) + (longest > 1), pages)
+        return requests * (self.most_tokens if longest > 1 else 1), requests, width
+
+    def run(self, steps: Sequence[Step], forward: Forward, token_ids: Tensor | None = None, *, traced: bool) -> Tensor:
+        """For steps that are padded to one shape. Besides their passes, `forward` reads only what that shape fixes."""
+        runner, table = self.runner, next(iter(steps[0].page_tables.values()))
+        key = steps[0].rows, *table.shape, *(step.single_tokens for step in steps)
+        if key not in self.buckets:
+            self.buckets[key] = _Bucket([StepBuffers(runner.device, static=True) for _ in steps])
+        bucket = self.buckets[key]
+        current = list(map(runner.prepare, steps, bucket.buffers))
+        current[0].feed(token_ids)
+        arguments = runner.host_arguments(current) if all(each.backend.capturable for each in current) else None
+        if arguments is None:
+            return forward(current, traced)
+        if bucket.graph and not traced:
             return bucket.graph(arguments)
         bucket.frozen = bucket.frozen or current
         # This run also compiles the kernels. The capture after it executes nothing, so no step runs twice.
-        hidden = model(replace(current if arguments else bucket.frozen, record=record))
-        bucket.graph = bucket.graph or self.graphs.capture(partial(model, bucket.frozen))
+        hidden = forward(current if arguments else bucket.frozen, traced)
+        bucket.graph = bucket.graph or self.graphs.capture(partial(forward, bucket.frozen, False))
         return hidden
-
-    def _shape(self, step: Step) -> tuple[int, int, int]:
-        """Rows, requests and pages. With several tokens each, a padding request is kept to own the padding rows."""
-        pages = max(table.shape[1] for table in step.page_tables.values())
-        requests, width = bucket_of(len(step.q_lens) + (not step.single_tokens), pages)
-        return requests * (1 if step.single_tokens else self.most_tokens), requests, width

@@ -1,10 +1,11 @@
 """A request from submission to completion."""
 
+import copy
 import math
 import secrets
 from collections import Counter
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -75,6 +76,7 @@ class Request:
         self.max_tokens = max_tokens
         self.seed = secrets.randbits(64) if params.seed is None else params.seed
         self.marks = NO_MARKS
+        self.media: Any = None  # its images, for a vision model
         self.cached_tokens = 0
         self.preemptions = 0
         # The first position whose logits are still wanted. A prefix hit must end before it.
@@ -90,6 +92,17 @@ class Request:
         self._tops: list[dict[int, float]] = []
         self._prompt_scores: list[Scored] = []
         self._logits: list[Tensor] = []
+
+    def for_sampling(self) -> "Request":
+        """A light copy for another process. Of the tokens it keeps only their number, unless they are to be scored."""
+        light: Any = copy.copy(self)
+        scoring = self.params.prompt_logprobs and self.wanted_from < self.prompt_length
+        light.tokens = self.tokens[:] if scoring else range(len(self.tokens))
+        light.counts = self.counts.copy()
+        light.marks = light.media = light._text = light._logprobs = light._tops = light._prompt_scores = (
+            light._logits
+        ) = None
+        return light
 
     def accept(self, outcome: Outcome, computed: int) -> Update | None:
         """Take in a step after which `computed` tokens are stored. None while the prompt is under way."""

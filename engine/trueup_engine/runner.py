@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import product
 
 import numpy as np
 import torch
@@ -73,7 +74,7 @@ class Runner:
         token_ids, positions, *by_pool = _upload_each(buffers.inputs, "rows", columns)
         slots = dict(zip(step.page_tables, by_pool, strict=True))
         layers = {}
-        for members in self.kinds:
+        for members in self.kinds if step.rows else ():
             first, retention = members[0], self.retentions[members[0]]
             batch, kind_slots = step.ragged(retention, len(self.caches[first][0])), slots[retention]
             plan = self.mixers[first].plan(self.storage, backend, batch, buffers.plans[first])
@@ -82,7 +83,9 @@ class Runner:
         sequences = None
         if self.states and step.state_slots is not None:
             sequences = Sequences(*_upload_each(buffers.inputs, "sequences", [step.q_lens, *step.state_slots.T]))
-        return Pass(token_ids, positions, layers, self.states, sequences, step.single_tokens, backend, backend.ops)
+        media = vision.prepare(step, buffers.inputs) if (vision := self.model.spec.vision) else None
+        inputs = token_ids, positions, layers, self.states, sequences, step.single_tokens
+        return Pass(*inputs, backend, backend.ops, media=media)
 
     def hidden(self, step: Step, record: Recorder | None, token_ids: Tensor | None = None) -> Tensor:
         """Store the step's keys, and return its last hidden state [rows, hidden]."""
@@ -90,10 +93,10 @@ class Runner:
         run.feed(token_ids)
         return self.model(replace(run, record=record))
 
-    def host_arguments(self, run: Pass) -> HostArguments | None:
+    def host_arguments(self, passes: Sequence[Pass]) -> HostArguments | None:
         """In the order of the calls. Layers of different kinds may have different lengths."""
         joined: HostArguments = []
-        for layer in self.caches:
+        for layer, run in product(self.caches, passes):
             for plan in self.mixers[layer].backend_plans(run.layers[layer].plan):
                 if (arguments := run.backend.host_arguments(plan)) is None:
                     return None
@@ -113,7 +116,7 @@ class Runner:
         if not len(rows):
             return torch.empty((0, self.model.spec.vocab_size), dtype=torch.float32, device=self.device)
         x = hidden[: step.rows] if len(rows) == step.rows else hidden[Buffers(self.device).upload("rows", rows)]
-        return self.model.logits(x, self.backend_for(step).ops, record and partial(record, rows=rows)).float()
+        return self.model.logits(x, self.backend_for(step).ops, record and record.on(rows)).float()
 
     def head(self, hidden: Tensor) -> Tensor:
         """The logits of all these rows of a decoding step, not widened. It can be captured."""

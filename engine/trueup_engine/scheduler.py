@@ -1,7 +1,7 @@
 """Chooses each step's work. There are no phases: a token budget closes the gap between tokens known and computed."""
 
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 
 import numpy as np
 
@@ -16,7 +16,8 @@ MOST_LOGIT_ROWS = 1024  # a row is as long as the vocabulary, so scoring long pr
 class Scheduler:
     """First come, first served. Under memory pressure the youngest request gives way, and is recomputed later."""
 
-    def __init__(self, cache: CacheManager, step_tokens: int, max_requests: int) -> None:
+    def __init__(self, cache: CacheManager, step_tokens: int, max_requests: int, *, media: bool = False) -> None:
+        self.media = media  # whether requests can have images
         self.cache = cache
         self.step_tokens = step_tokens
         self.max_requests = max_requests
@@ -35,12 +36,15 @@ class Scheduler:
             del self.waiting[request_id]
         return self.requests.pop(request_id)
 
-    def schedule(self) -> Step:
-        """Reserve pages for the next step. If that step is never committed, the next call offers its work again."""
+    def schedule(self, flying: Container[int] = (), most_requests: int | None = None) -> Step:
+        """Reserve pages for the next step. If that step is never committed, the next call offers its work again.
+
+        Requests that are `flying` are in a step that is not yet committed. They neither run nor give way.
+        """
         work: list[tuple[int, Lease, int, int]] = []
         budget, logit_rows, preemptions = self.step_tokens, MOST_LOGIT_ROWS, self.preemptions
-        in_line = iter(list(self.running))
-        while budget:
+        in_line = iter([request_id for request_id in self.running if request_id not in flying])
+        while budget and len(work) != most_requests:
             request_id = next(in_line, None)
             if request_id is None and self.preemptions == preemptions and logit_rows > 0:
                 request_id = self._admit()
@@ -49,7 +53,9 @@ class Scheduler:
             request, lease = self.requests[request_id], self.running[request_id]
             unscored = request.wanted_from - lease.computed
             wanted = min(len(request.tokens) - lease.computed, budget, unscored + max(logit_rows, 1))
-            count = self._reserve(request_id, wanted)
+            count = self._reserve(request_id, wanted, flying)
+            if count is None:
+                break
             if count:
                 scored = max(0, count - unscored)
                 work.append((request_id, lease, count, scored))
@@ -78,7 +84,8 @@ class Scheduler:
     def commit(self, step: Step, outcomes: Sequence[Outcome]) -> list[Update]:
         updates = []
         for request_id, count, outcome in zip(step.request_ids, step.q_lens.tolist(), outcomes, strict=True):
-            lease = self.running[request_id]
+            if (lease := self.running.get(request_id)) is None:  # aborted in flight
+                continue
             self.cache.advance(lease, count)
             update = self.requests[request_id].accept(outcome, lease.computed)
             if update is not None:
@@ -100,9 +107,14 @@ class Scheduler:
         self.running[request.id] = lease
         return request.id
 
-    def _reserve(self, request_id: int, wanted: int) -> int:
-        """Slots for at least one token, at the expense of younger requests. 0 if this one had to give way itself."""
+    def _reserve(self, request_id: int, wanted: int, flying: Container[int]) -> int | None:
+        """Slots for at least one token, at the expense of younger requests.
+
+        0 if this one had to give way itself, and None if it must wait for the youngest to land.
+        """
         while not (count := self.cache.reserve(self.running[request_id], wanted)):
+            if next(reversed(self.running)) in flying:
+                return None
             youngest, lease = self.running.popitem()
             self.cache.close(lease)
             self.waiting[youngest] = self.requests[youngest]
@@ -112,6 +124,10 @@ class Scheduler:
             if youngest == request_id:
                 break
         return count
+
+    def _media(self, request_id: int, count: int, end: int) -> object:
+        media = self.requests[request_id].media
+        return media and media.within(int(end - count), int(end))
 
     def _build(self, work: list[tuple[int, Lease, int, int]], uncommitted: int = 0) -> Step:
         request_ids, leases, counts, scored = zip(*work, strict=True) if work else ((), (), (), ())
@@ -137,5 +153,6 @@ class Scheduler:
             logit_counts=np.array(scored, np.int32),
             page_tables=tables,
             page_size=self.cache.page_size,
+            media=tuple(map(self._media, request_ids, q_lens, kv_lens)) if self.media else (),
             state_slots=np.array(states, np.int32).reshape(-1, 2) if self.cache.states else None,
         )

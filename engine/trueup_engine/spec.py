@@ -143,3 +143,8 @@ class ModelSpec:
     logit_scale: float = 1.0
     unused: tuple[str, ...] = ()  # prefixes of tensors that plain decoding leaves on disk, such as draft layers
     quantisation: Any = None
+    vision: Any = None
+
+    @property
+    def attention_layers(self) -> int:
+        return sum(bool(layer.mixer and layer.mixer.state) for layer in self.layers)

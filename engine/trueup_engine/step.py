@@ -2,6 +2,8 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from itertools import compress
+from typing import Any
 
 import numpy as np
 
@@ -24,15 +26,32 @@ class Step:
     page_tables: Mapping[Retention, np.ndarray]  # int32 [requests, max_pages]
     page_size: int
     state_slots: np.ndarray | None = None  # int32 [requests, 2]: the recurrent state that each reads, and writes
+    media: tuple[Any, ...] = ()  # for a vision model: what each request's rows need of its images, or None
 
     @property
     def rows(self) -> int:
         return len(self.token_ids)
 
     @property
+    def longest_query(self) -> int:
+        return max(self.q_lens.tolist(), default=0)
+
+    @property
     def single_tokens(self) -> bool:
-        """Whether no request brings more than one token."""
-        return max(self.q_lens.tolist(), default=0) <= 1
+        return self.longest_query <= 1
+
+    @property
+    def eager(self) -> bool:
+        """Whether it has work that no graph holds: rows that stand for an image."""
+        return any(each and each.images for each in self.media)
+
+    @property
+    def middle(self) -> int:
+        """The row at which to split. A recurrent state is read and written once a step, so its request stays whole."""
+        if self.state_slots is None or not self.rows:
+            return (self.rows + 1) // 2
+        ends = self.q_lens.cumsum()
+        return int(ends[np.abs(2 * ends - self.rows).argmin()])
 
     @property
     def row_requests(self) -> np.ndarray:
@@ -67,6 +86,28 @@ class Step:
             logit_counts=_grown(self.logit_counts, (requests,)),
             page_tables=tables,
             state_slots=states,
+        )
+
+    def split(self, row: int) -> tuple["Step", "Step"]:
+        """The rows before `row`, and the rest. A request may be in both, and either may be empty."""
+        late = (self.q_lens.cumsum(dtype=np.int32) - row).clip(0, self.q_lens)
+        late_logits = np.minimum(self.logit_counts, late)
+        early = self._part(slice(row), self.q_lens - late, self.kv_lens - late, self.logit_counts - late_logits)
+        return early, self._part(slice(row, None), late, self.kv_lens, late_logits)
+
+    def _part(self, rows: slice, q_lens: np.ndarray, kv_lens: np.ndarray, logit_counts: np.ndarray) -> "Step":
+        kept = q_lens > 0
+        return replace(
+            self,
+            request_ids=tuple(compress(self.request_ids, kept)),
+            token_ids=self.token_ids[rows],
+            positions=self.positions[rows],
+            q_lens=q_lens[kept],
+            kv_lens=kv_lens[kept],
+            logit_counts=logit_counts[kept],
+            page_tables={key: table[kept] for key, table in self.page_tables.items()},
+            state_slots=None if self.state_slots is None else self.state_slots[kept],
+            media=tuple(compress(self.media, kept)),
         )
 
 

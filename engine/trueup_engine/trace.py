@@ -1,7 +1,9 @@
 """Records every operation's tensors, so that each can be checked on its own inputs. docs/engine.md lists them."""
 
+import copy
+import json
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +12,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from trueup_engine.groups import Share
+from trueup_engine.parallel.journal import Collective
 from trueup_engine.step import Step
 
 
@@ -23,16 +26,26 @@ class OpRecord:
     outputs: dict[str, Tensor]
     request_ids: np.ndarray  # int64 [rows]
     positions: np.ndarray  # int64 [rows]
-    shares: Sequence[Share] = ()  # of each run of the outputs' second axis, where there are several runs
-    partial: bool = False  # the outputs are one rank's terms of a sum
+    rows: np.ndarray  # int64 [rows]: their places in the step, or in all lanes' steps one after another
+    shares: Sequence[Share] = ()  # this rank's, of each run of the outputs' second axis
+    partial: bool = False  # the outputs are this rank's terms of a sum
 
 
 @dataclass(frozen=True)
 class StepTrace:
     index: int
     rank: int
-    step: Step
+    step: Step  # of this rank's lane
     records: list[OpRecord]  # in the order of the calls
+    lane: int = 0
+    collectives: Sequence[Collective] = ()
+
+
+@dataclass(frozen=True)
+class Tracing:
+    """What a rank needs to know of a `Trace`."""
+
+    layers: Collection[int] | None
 
 
 @dataclass(frozen=True)
@@ -50,13 +63,20 @@ class Trace:
 
 
 class Recorder:
-    """Collects one step's records."""
+    """Collects the records of one step of each lane."""
 
-    def __init__(self, step: Step, layers: Collection[int] | None) -> None:
+    def __init__(self, steps: Sequence[Step], layers: Collection[int] | None) -> None:
         self.records: list[OpRecord] = []
         self._layers = layers
-        self._request_ids = step.row_requests
-        self._positions = step.positions
+        self._request_ids = np.concatenate([step.row_requests for step in steps])
+        self._positions = np.concatenate([step.positions for step in steps])
+        self._rows = np.arange(len(self._request_ids))
+
+    def on(self, rows: np.ndarray) -> "Recorder":
+        """Into the same records, for tensors that hold these rows. -1 is padding."""
+        other = copy.copy(self)
+        other._rows = rows
+        return other
 
     def __call__(
         self,
@@ -64,25 +84,42 @@ class Recorder:
         op: str,
         inputs: Mapping[str, Tensor | None],
         outputs: Mapping[str, Tensor | None],
-        rows: np.ndarray | None = None,  # the step's rows that the tensors hold, if not all
         shares: Sequence[Share] = (),
         partial: bool = False,
     ) -> None:
         if layer is not None and self._layers is not None and layer not in self._layers:
             return
-        chosen = slice(None) if rows is None else rows
-        request_ids, positions = self._request_ids[chosen], self._positions[chosen]
+        live = np.flatnonzero(self._rows >= 0)
+        rows = self._rows[live]
 
         def copies(tensors: Mapping[str, Tensor | None]) -> dict[str, Tensor]:
-            return {
-                name: tensor[: len(positions)].to("cpu", copy=True, memory_format=torch.contiguous_format)
-                for name, tensor in tensors.items()
-                if tensor is not None
-            }
+            return {name: _taken(tensor, live) for name, tensor in tensors.items() if tensor is not None}
 
         with torch.inference_mode(False):  # so that the copies are ordinary tensors
-            record = OpRecord(layer, op, copies(inputs), copies(outputs), request_ids, positions, shares, partial)
-            self.records.append(record)
+            identity = self._request_ids[rows], self._positions[rows], rows
+            self.records.append(OpRecord(layer, op, copies(inputs), copies(outputs), *identity, shares, partial))
+
+    def merged(self) -> list[OpRecord]:
+        """One record for each operation, where overlap has run it once for each half."""
+        joined: dict[tuple[int | None, str], OpRecord] = {}
+        for record in self.records:
+            if (first := joined.setdefault((record.layer, record.op), record)) is not record:
+                tensors = {
+                    side: {
+                        name: torch.cat([x, getattr(record, side)[name]]) for name, x in getattr(first, side).items()
+                    }
+                    for side in ("inputs", "outputs")
+                }
+                names = "request_ids", "positions", "rows"
+                arrays = {name: np.concatenate([getattr(first, name), getattr(record, name)]) for name in names}
+                joined[record.layer, record.op] = replace(first, **tensors, **arrays)  # type: ignore[arg-type]
+        return list(joined.values())
+
+
+def _taken(tensor: Tensor, rows: np.ndarray) -> Tensor:
+    leading = not len(rows) or rows[-1] == len(rows) - 1
+    chosen = tensor[: len(rows)] if leading else tensor[torch.from_numpy(rows)]
+    return chosen.to("cpu", copy=True, memory_format=torch.contiguous_format)
 
 
 def _dump(trace: StepTrace, folder: Path) -> None:
@@ -90,9 +127,14 @@ def _dump(trace: StepTrace, folder: Path) -> None:
     arrays = {"request_ids": step.row_requests, "positions": step.positions, "logit_rows": step.logit_rows}
     arrays |= {"q_lens": step.q_lens, "kv_lens": step.kv_lens}
     arrays |= {f"page_table.{retention}": table for retention, table in step.page_tables.items()}
-    tensors = {name: torch.from_numpy(values) for name, values in arrays.items()}
+    tensors: dict[str, Tensor] = {}
+    splits = {}
     for record in trace.records:
         prefix = record.op if record.layer is None else f"layers.{record.layer}.{record.op}"
         tensors |= {f"{prefix}.inputs.{name}": tensor for name, tensor in record.inputs.items()}
         tensors |= {f"{prefix}.outputs.{name}": tensor for name, tensor in record.outputs.items()}
-    save_file(tensors, folder / f"step{trace.index:06}-rank{trace.rank}.safetensors")
+        arrays[f"{prefix}.rows"] = record.rows
+        splits[prefix] = {"shares": list(map(astuple, record.shares)), "partial": record.partial}
+    tensors |= {name: torch.from_numpy(values.copy()) for name, values in arrays.items()}
+    about = {"lane": str(trace.lane), "splits": json.dumps(splits)}
+    save_file(tensors, folder / f"step{trace.index:06}-rank{trace.rank}.safetensors", about)

@@ -29,7 +29,7 @@ class EngineOptions:
     kv_dtype: Annotated[str | None, Option(help="The cache's dtype: those, or fp8 (e4m3), or e5m2.")] = None
     backend: Annotated[str | None, Option(help="A backend's name. Default: the fastest for the device.")] = None
     decode_backend: Annotated[str | None, Option(help="Another backend for steps of one token per request.")] = None
-    layout: Annotated[str | None, Option(help="The parallel layout. Only a single rank is implemented.")] = None
+    layout: Annotated[str | None, Option(help="The parallel layout. For example tp=4,dp=2,ep=2.")] = None
     page_size: Annotated[int | None, Option(help="Tokens per page. Default: 16, and 128 on Ascend.")] = None
     speculate: Annotated[str | None, Option(help="Speculative decoding. Not implemented.")] = None
     pool_tokens: Annotated[int | None, Option(help="The KV pool's size. Default: from free memory.")] = None
@@ -41,6 +41,7 @@ class EngineOptions:
     graphs: Annotated[bool | None, Option("--graphs/--no-graphs", help="Graph replay. Default: on a GPU.")] = None
     graph_tokens: Annotated[int | None, Option(help="The most tokens per request in a graph. Default: 1.")] = None
     deterministic: Annotated[bool, Option(help="Bitwise the same logits, however requests are batched.")] = False
+    rank_timeout: Annotated[float | None, Option(help="Seconds after which a rank has stalled. Default: 300.")] = None
     trace: Annotated[Path | None, Option(help="Dump every operation's tensors into this folder.")] = None
     trace_layer: Annotated[list[int] | None, Option(help="A layer to dump; may be repeated. Default: all.")] = None
 

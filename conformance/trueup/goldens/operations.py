@@ -149,6 +149,9 @@ class StoredProblem(Problem):
 
     def comparable(self, outputs: Outputs) -> Outputs:
         """In the shapes of the answers."""
+        if self.golden.case.id.startswith("moe_route:"):  # experts come in any order, and are stored by their ids
+            order = outputs["ids"].argsort()
+            return {name: np.take_along_axis(each, order, 1) for name, each in outputs.items()}
         if self.golden.case.rule != COUNTS:
             return outputs
         return {name: counted(tokens, *self.golden.answers[name].shape) for name, tokens in outputs.items()}

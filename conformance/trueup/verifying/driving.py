@@ -82,8 +82,8 @@ class Driver:
             )
         except (Unsupported, torch.OutOfMemoryError) as error:
             raise Declined(str(error)) from None
-        if engine.fallbacks and len(engine.fallbacks) == len(
-            engine.runner.caches
+        if (
+            engine.fallbacks and len(engine.fallbacks) == engine.spec.attention_layers
         ):  # a pass would then be the torch backend's
             engine.close()
             raise Declined(f"backend {plan.backend} can run no layer: {next(iter(engine.fallbacks.values()))}")

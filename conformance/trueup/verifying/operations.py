@@ -6,7 +6,7 @@ operation. Errors therefore do not compound, and an operation that was fed the w
 
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -18,10 +18,13 @@ from trueup.results import Finding, Record
 from trueup.verifying.causes import likely_cause
 from trueup.verifying.kinds import Evidence, expected_call, kind_of
 from trueup.verifying.places import Place, Places
-from trueup.verifying.recording import Recording
+from trueup.verifying.ranks import Partials, blamed_ranks, name_ranks
+from trueup.verifying.recording import Found, Recording
 from trueup.verifying.workload import Transcript
 from trueup_engine.spec import ModelSpec
 from trueup_reference import Call, Model
+
+Conflict = tuple[int, int, int] | None
 
 
 def _label(place: Place) -> str:
@@ -35,6 +38,7 @@ class _Tally:
     values: int = 0
     wrong: int = 0
     requests: set[str] = field(default_factory=set)  # with a wrong value
+    ranks: set[int] = field(default_factory=set)  # likewise, if there are several
     in_decode: set[bool] = field(default_factory=set)  # of the wrong rows
 
 
@@ -50,9 +54,10 @@ class Inspection:
     ) -> None:
         self._model, self._recording, self._transcripts, self._formats = model, recording, transcripts, formats
         self._places = Places(model, spec)
+        self._partials = Partials()
         self._tallies: dict[Place, _Tally] = {}  # in the order of execution
         self._columns: Counter[tuple[int, Place]] = Counter()  # of a fused result, those judged so far
-        self._first: tuple[tuple[int, int], Place, Evidence] | None = None  # its rank comes first
+        self._first: tuple[tuple[int, int], Place, Evidence, Conflict] | None = None  # its rank comes first
         observers = [partial(self._observe, request) for request in transcripts]
         model.logits_of_each([each.tokens for each in transcripts.values()], observers)
 
@@ -80,13 +85,18 @@ class Inspection:
     def findings(self) -> list[Finding]:
         if self._first is None:
             return []
-        _, place, evidence = self._first
+        _, place, evidence, conflict = self._first
         tally = self._tallies[place]
         sentences = [likely_cause(evidence, self._model, self._formats) or "the result is outside its error budget"]
         if evidence.actual is not None:
             sentences += [_worst_value(evidence, evidence.actual), self._extent(tally)]
+        if conflict and evidence.actual is not None and evidence.expected.used(evidence.actual).max() <= 1:
+            where = evidence.transcript.place(len(evidence.transcript.tokens) - len(evidence.actual) + conflict[0])
+            sentences = [
+                f"the ranks disagree: at {where}, {name_ranks(conflict[1:])} must hold the same bits, and do not"
+            ]
         others = [_label(other) for other, each in self._tallies.items() if each.wrong and other != place]
-        summary = f"{_label(place)}: {'. '.join(sentences)}."
+        summary = f"{_label(place)}{f', on {name_ranks(tally.ranks)}' if tally.ranks else ''}: {'. '.join(sentences)}."
         detail = f"Also wrong on their own inputs: {'; '.join(others[:12])}" if others else ""
         detail += f"; and {len(others) - 12} more" if len(others) > 12 else ""
         return [Finding(summary, case=f"(b) {_label(place)}", detail=detail)]
@@ -100,23 +110,43 @@ class Inspection:
         return extent
 
     def _observe(self, request: int, call: Call) -> Any:
+        if call.kind == "add" and self._recording.ranks > 1:
+            call = replace(call, inputs={**call.inputs, "x": self._judge_reduction(request, call)})
         kind, place = kind_of(call), self._places.of(call)
         source = self._places.of_sum(call) if call.kind == "add" else place
         transcript, read = self._transcripts[request], partial(self._recording.read, request, *source)
         self._judge_cache_write(request, call)
         results = []
         for index, (name, expected) in enumerate(zip(kind.outputs, expected_call(call, self._formats), strict=True)):
-            shape = expected.value.shape
-            actual = read(f"outputs.{name}", shape, self._fused_columns(request, place, call, expected))
-            if actual is None and call.kind == "add":  # the norm was given nothing to add, and passed its input on
-                actual = read("inputs.x", shape)
-            self._judge(request, place, Evidence(call, transcript, index, name, expected, actual, read))
+            shape, find = expected.value.shape, partial(self._recording.find, request, *source)
+            found = find(f"outputs.{name}", shape, self._fused_columns(request, place, call, expected))
+            if found is None and call.kind == "add":  # the norm was given nothing to add, and passed its input on
+                found = find("inputs.x", shape)
+            if found and len(found.terms) > 1:
+                expected = self._partials.expected(call, found, self._formats) or expected
+                self._partials.note(found)
+            actual = found.values if found else None
+            self._judge(request, place, Evidence(call, transcript, index, name, expected, actual, read), found)
             # Where the engine left an operation out, its input is what went on.
             skipped = list(call.inputs.values())[index:] if call.kind in ("rmsnorm", "rope", "scale", "gate") else []
             results.append([*skipped, expected.value][0] if actual is None else actual)
         if call.feeds_head:
             return results[0][transcript.scored_from :]
         return results[0] if len(results) == 1 else tuple(results)
+
+    def _judge_reduction(self, request: int, add: Call) -> np.ndarray:
+        """The branch's result, as the ranks have summed it."""
+        x, place = add.inputs["x"], (add.layer, add.name.replace("_residual", "_reduce"))
+        call = Call(*place, "reduce", {}, {}, {"terms": self._partials.terms(x)})
+        self._partials.forget()
+        [expected], found = (
+            expected_call(call, self._formats),
+            self._recording.find(request, *place, "outputs.out", x.shape),
+        )
+        read = partial(self._recording.read, request, *place)
+        evidence = Evidence(call, self._transcripts[request], 0, "out", expected, found.values if found else None, read)
+        self._judge(request, place, evidence, found)
+        return found.values if found else x
 
     def _fused_columns(self, request: int, place: Place, call: Call, expected: Expected) -> slice | None:
         if call.kind != "linear":
@@ -132,26 +162,31 @@ class Inspection:
         for index, (name, expected) in enumerate(kind_of(call).stored(call, self._formats).items()):
             given = {name: call.inputs[name]} if name in call.inputs else {}
             write = Call(call.layer, "cache_write", "cache_write", given, {}, {})
-            actual = read(f"outputs.{name}", expected.value.shape)
-            self._judge(
-                request, place, Evidence(write, self._transcripts[request], index, name, expected, actual, read)
+            found = self._recording.find(request, *place, f"outputs.{name}", expected.value.shape)
+            evidence = Evidence(
+                write, self._transcripts[request], index, name, expected, found.values if found else None, read
             )
+            self._judge(request, place, evidence, found)
 
-    def _judge(self, request: int, place: Place, evidence: Evidence) -> None:
+    def _judge(self, request: int, place: Place, evidence: Evidence, found: Found | None) -> None:
         tally = self._tallies.setdefault(place, _Tally(len(self._tallies)))
         expected, actual = evidence.expected, evidence.actual
         used = np.full(expected.value.shape, np.inf) if actual is None else expected.used(actual)
+        if found and found.conflict and used.max() <= 1:
+            used[found.conflict[0]] = np.inf
         largest = float(used.max())
         tally.used, tally.values = max(tally.used, largest), tally.values + used.size
         if largest <= 1:
             return
         wrong = (used > 1).reshape(len(used), -1)
         tally.wrong += int(wrong.sum())
+        if found and self._recording.ranks > 1:
+            tally.ranks |= blamed_ranks(evidence, found, used > 1, self._partials, self._formats)
         tally.requests.add(evidence.transcript.name)
         tally.in_decode.update(self._recording.decoded(request)[-len(wrong) :][wrong.any(axis=1)].tolist())
         rank = tally.order, -int(wrong.sum())
         if self._first is None or rank < self._first[0]:
-            self._first = rank, place, evidence
+            self._first = rank, place, evidence, found.conflict if found else None
 
 
 def _worst_value(evidence: Evidence, actual: np.ndarray) -> str:

@@ -1,13 +1,17 @@
 """The engine's trace, left on disk, and read back as whole sequences."""
 
+import json
+import re
 from collections.abc import Mapping
-from functools import lru_cache
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
 from pathlib import Path
 
 import numpy as np
 import torch
 from safetensors import safe_open
 
+from trueup.verifying.rejoining import Joined, Piece, rejoin
 from trueup.verifying.workload import Transcript
 
 HEAD = "head"  # the one operation that sees only the scored rows
@@ -17,22 +21,52 @@ class Misscheduled(Exception):
     """The steps do not add up to the requests, so no operation can be judged."""
 
 
+@dataclass(frozen=True)
+class Found:
+    """One request's rows of a tensor. See `Joined`."""
+
+    terms: np.ndarray
+    first_rank: np.ndarray
+    holders: np.ndarray
+    conflict: tuple[int, int, int] | None
+
+    @cached_property
+    def values(self) -> np.ndarray:
+        return self.terms[0] if len(self.terms) == 1 else self.terms.sum(0)
+
+
+class _File:
+    """One step on one rank."""
+
+    def __init__(self, path: Path) -> None:
+        self.tensors = safe_open(path, framework="pt")
+        self.step, self.rank = map(int, re.findall("[0-9]+", path.stem))
+        self.names, about = frozenset(self.tensors.keys()), self.tensors.metadata()
+        self.lane, self.splits = int(about["lane"]), json.loads(about["splits"])
+
+
 class Recording:
     """A row's position follows from the order of the steps, whatever position the engine gave it."""
 
     def __init__(self, folder: Path, transcripts: Mapping[int, Transcript]) -> None:
-        self._steps = [safe_open(file, framework="pt") for file in sorted(folder.glob("*.safetensors"))]
-        self._names = [frozenset(step.keys()) for step in self._steps]
+        self._files = [_File(file) for file in sorted(folder.glob("*.safetensors"))]
+        self.ranks = len({file.rank for file in self._files})
         self._joined = lru_cache(maxsize=24)(self._join)  # about one layer
-        owners = [step.get_tensor("request_ids").numpy() for step in self._steps]
-        scored = [ids[step.get_tensor("logit_rows").numpy()] for ids, step in zip(owners, self._steps, strict=True)]
-        self._step_of_row = np.repeat(np.arange(len(owners)), list(map(len, owners)))
-        self._decodes = np.array([step.get_tensor("q_lens").max() <= 1 for step in self._steps])
-        self._scoring = [bool(len(ids)) for ids in scored]
-        self._scored_rows = {key: np.flatnonzero(np.concatenate(scored) == key) for key in transcripts}
+        lanes = {(file.step, file.lane): file.tensors for file in self._files}
+        steps = [lanes[key] for key in sorted(lanes)]
+        owners = [step.get_tensor("request_ids").numpy() for step in steps]
+        starts = np.cumsum([0, *map(len, owners)])
+        self._starts = {index: start for (index, lane), start in zip(sorted(lanes), starts, strict=False) if not lane}
+        self._owners = np.concatenate(owners)
+        scored = np.concatenate(
+            [at + step.get_tensor("logit_rows").numpy() for at, step in zip(starts, steps, strict=False)]
+        )
+        decodes = [bool((step.get_tensor("q_lens") <= 1).all()) for step in steps]
+        self._decodes = np.repeat(decodes, list(map(len, owners)))
+        self._scored_rows = {key: scored[self._owners[scored] == key] for key in transcripts}
         self._rows: dict[int, np.ndarray] = {}
         for key, transcript in transcripts.items():
-            own, uncached = np.flatnonzero(np.concatenate(owners) == key), len(transcript.tokens) - transcript.cached
+            own, uncached = np.flatnonzero(self._owners == key), len(transcript.tokens) - transcript.cached
             if len(own) != uncached or len(self._scored_rows[key]) != len(transcript.logits):
                 raise Misscheduled(f"{transcript.name} has {uncached} tokens to compute, but the steps ran {len(own)}")
             self._rows[key] = np.concatenate([self._cached_rows(transcript, transcripts), own])
@@ -49,7 +83,7 @@ class Recording:
 
     def decoded(self, request: int) -> np.ndarray:
         """Bool [tokens]: whether each ran in a step of one token per request, which is where graphs replay."""
-        return self._decodes[self._step_of_row[self._rows[request]]]
+        return self._decodes[self._rows[request]]
 
     def read(
         self,
@@ -61,15 +95,40 @@ class Recording:
         columns: slice | None = None,
     ) -> np.ndarray | None:
         """Float64 [tokens, ...] for a name such as "outputs.out". None unless each step has it in this shape."""
-        joined = self._joined(f"{op}.{tensor}" if layer is None else f"layers.{layer}.{op}.{tensor}", op == HEAD)
-        if joined is None:
-            return None
-        rows = (self._scored_rows if op == HEAD else self._rows)[request]
-        values = (joined[:, columns] if columns else joined)[rows].double().numpy()
-        return values if values.shape == shape else None
+        found = self.find(request, layer, op, tensor, shape, columns)
+        return None if found is None or (found.conflict and tensor.startswith("inputs")) else found.values
 
-    def _join(self, name: str, scored_only: bool) -> torch.Tensor | None:
-        steps = [index for index, scoring in enumerate(self._scoring) if scoring or not scored_only]
-        if not all(name in self._names[index] for index in steps):
+    def find(
+        self,
+        request: int,
+        layer: int | None,
+        op: str,
+        tensor: str,
+        shape: tuple[int, ...],
+        columns: slice | None = None,
+    ) -> Found | None:
+        width = shape[1] if self.ranks > 1 and len(shape) > 1 and not columns else None
+        joined = self._joined(op if layer is None else f"layers.{layer}.{op}", tensor, width)
+        rows = (self._scored_rows if op == HEAD else self._rows)[request]
+        if joined is None or (joined.first_rank[rows] < 0).any():
             return None
-        return torch.cat([self._steps[index].get_tensor(name).float() for index in steps])
+        terms = (joined.terms[:, :, columns] if columns else joined.terms)[:, rows].double().numpy()
+        if terms.shape[1:] != shape:
+            return None
+        conflict = joined.conflict if joined.conflict and joined.conflict[0] in rows else None
+        conflict = conflict and (int(np.flatnonzero(rows == conflict[0])[0]), *conflict[1:])
+        return Found(terms, joined.first_rank[rows], joined.holders[columns or slice(None)], conflict)
+
+    def _join(self, record: str, tensor: str, width: int | None) -> Joined | None:
+        name, pieces = f"{record}.{tensor}", []
+        for rank in range(self.ranks):
+            if files := [file for file in self._files if file.rank == rank and name in file.names]:
+                rows = np.concatenate(
+                    [self._starts[each.step] + each.tensors.get_tensor(f"{record}.rows").numpy() for each in files]
+                )
+                parts = [file.tensors.get_tensor(name).float() for file in files]
+                if len({part.shape[1:] for part in parts}) > 1:
+                    return None
+                split = files[0].splits[record] if tensor.startswith("outputs") else {"shares": (), "partial": False}
+                pieces += [Piece(rank, rows, torch.cat(parts), **split)] * bool(len(rows))
+        return rejoin(pieces, len(self._owners), width)

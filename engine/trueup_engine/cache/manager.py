@@ -141,6 +141,17 @@ class CacheManager:
                 evicted += 1
         return evicted
 
+    def take_spoiled(self) -> dict[Retention, list[int]]:
+        """The released pages that must be zeroed before the next step runs."""
+        pages = {group.retention: group.to_clear for group in self.groups if group.to_clear}
+        for group in self.groups:
+            group.to_clear = []
+        return pages
+
+    def cached_tokens(self, tokens: list[int], reusable: int, marks: Marks) -> int:
+        """How far the keys of this prompt are stored."""
+        return self._match(tokens, reusable, marks)[1]
+
     def page_key(self, tokens: list[int], marks: Marks, index: int) -> Key:
         start, end = index * self.page_size, (index + 1) * self.page_size
         inside = [(place, marks[place]) for place in range(start, end) if place in marks] if marks else ()

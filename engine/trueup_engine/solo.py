@@ -1,0 +1,58 @@
+"""The loop of a single rank, in the caller's process."""
+
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from trueup_engine.overlap import HeadStart
+from trueup_engine.rank import Rank
+from trueup_engine.replayed_draws import ReplayedDraws
+from trueup_engine.request import Request, Update
+from trueup_engine.sampling import Reading, read_out
+from trueup_engine.scheduler import Scheduler
+from trueup_engine.step import Step
+from trueup_engine.trace import Recorder, StepTrace, Trace
+
+
+class Solo:
+    def __init__(self, rank: Rank, scheduler: Scheduler) -> None:
+        self.rank, self.scheduler = rank, scheduler
+        self.runner, self.replay = rank.runner, rank.replay
+        self._draws = ReplayedDraws(self.runner, self.replay.graphs) if self.replay else None
+        self._head_start: HeadStart | None = None
+        self._steps = 0
+
+    def advance(self, trace: Trace | None, *, overlap: bool) -> list[Update]:
+        """Run one step. If it raises, the next call tries the same work."""
+        scheduler, step = self.scheduler, self.scheduler.schedule()
+        started, self._head_start = self._head_start, None
+        if started:
+            started.write_off(scheduler)
+        record = Recorder([step], trace.layers) if trace else None
+        requests = [scheduler.requests[request_id] for request_id in step.request_ids]
+        with self.rank.running():
+            for group in scheduler.cache.groups:
+                if group.to_clear:
+                    self.runner.clear(group.retention, group.to_clear)
+                    group.to_clear.clear()
+            hidden = started.hidden_for(step) if started and not trace else None
+            if hidden is None:
+                hidden = (self.replay or self.runner).hidden(step, record)
+            reading = self._read_out(step, hidden, requests, record, overlap)
+            if overlap and self.replay and not trace and reading.tokens is not None:
+                self._head_start = HeadStart.after(step, reading.tokens, scheduler, self.replay)
+            outcomes, overflowed = reading.wait()
+            for request_id in overflowed:
+                scheduler.cache.spoil(scheduler.running[request_id])
+        if trace and record:
+            trace.callback(StepTrace(self._steps, 0, step, record.records))
+        self._steps += 1
+        return scheduler.commit(step, outcomes)
+
+    def _read_out(
+        self, step: Step, hidden: Tensor, requests: Sequence[Request], record: Recorder | None, overlap: bool
+    ) -> Reading:
+        if overlap and self._draws and not record and (reading := self._draws.read_out(step, hidden, requests)):
+            return reading
+        ops = self.runner.backend_for(step).ops
+        return read_out(self.runner.logits(step, hidden, record), hidden, step, requests, ops)
