@@ -153,18 +153,19 @@ def logit_error(engine: Engine, prompts: Tokens) -> float:
     completions = engine.generate(prompts[:1], **settings) + engine.generate(prompts, **settings)
     with Engine(engine.folder, engine.device, "fp32", backend="torch", pool_tokens=8192) as plain:
         expected = plain.logits([each.prompt_token_ids + each.token_ids[:-1] for each in completions])
-    right, ours = torch.cat([logits[90:] for logits in expected]), torch.cat([each.logits for each in completions])
+    right = torch.cat([logits[90:] for logits in expected])
+    ours = torch.cat([each.logits for each in completions if each.logits is not None])
     return float(((ours - right).norm(dim=1) / right.norm(dim=1)).max())
 
 
 def least_bytes(engine: Engine, prompts: Tokens, outputs: list[int]) -> int:
     """What decoding must read: all the weights in each step, and a request's keys and values for each of its tokens."""
-    per_key = sum(2 * layer.mixer.kv_heads * layer.mixer.head_dim for layer in engine.spec.layers)
+    per_key = sum(cache[0, 0].nbytes for caches in engine.runner.caches.values() for cache in caches)
     keys = sum(sum(range(len(prompt) + 1, len(prompt) + count)) for prompt, count in zip(prompts, outputs, strict=True))
     weights = sum(file.stat().st_size for file in engine.folder.glob("*.safetensors"))
     if not engine.spec.tied_head:  # only a few rows of the embedding are read
         weights -= engine.spec.vocab_size * engine.spec.hidden_size * engine.dtype.itemsize
-    return weights * max(outputs) + keys * per_key * engine.kv_dtype.itemsize
+    return weights * max(outputs) + keys * per_key
 
 
 def gpu_workloads(requests: int) -> dict[str, Workload]:

@@ -61,7 +61,8 @@ def _logprobs_by_batch_size(raw: Tensor, **settings: Any) -> tuple[Tensor, Tenso
 def _ordinary_attention_if(applies: Callable[[Ragged, Buffers], bool]) -> Callable[[], Backend]:
     class Faulty(DeterministicTorchBackend):
         def plan(self, spec: AttentionSpec, batch: Ragged, buffers: Buffers) -> TorchPlan:
-            return (TorchBackend() if applies(batch, buffers) else super()).plan(spec, batch, buffers)
+            planner = TorchBackend() if applies(batch, buffers) else DeterministicTorchBackend()
+            return planner.plan(spec, batch, buffers)
 
     return Faulty
 

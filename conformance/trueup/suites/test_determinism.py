@@ -9,7 +9,7 @@ from trueup.errors import Unavailable
 from trueup.results import SINGLE_RANK, Result
 from trueup.running.jobs import Job, Settings
 from trueup.running.lab import Lab
-from trueup.running.matrix import DTYPES, Cell
+from trueup.running.matrix import Cell
 from trueup.stand_in import BACKENDS as ASCEND
 from trueup.tiny import FAMILIES
 
@@ -21,16 +21,15 @@ SIZES = {
     ("full", False): ((34, 12), (292, 10), (1012, 12), (2308, 8)),
     ("full", True): ((34, 6), (292, 4)),
 }
+NARROW_QUICKLY = frozenset({("qwen3", "bf16"), ("llama", "fp16"), ("qwen2", "fp8")})
 EMULATED_QUICKLY = frozenset({("qwen3", SHARPEST), ("qwen2", "fp8")})
 
 
 def jobs(cells: Iterable[Cell], settings: Settings) -> Iterator[Job]:
     for cell in cells:
         if cell.layout == SINGLE_RANK and cell.target not in ASCEND:
-            narrow = [dtype for dtype in DTYPES if dtype != SHARPEST]
-            for index, family in enumerate(FAMILIES):
-                sampled = cell.dtype in (SHARPEST, narrow[index % len(narrow)])
-                if settings.thorough or sampled or (family, cell.dtype) in EMULATED_QUICKLY:
+            for family in FAMILIES:
+                if settings.thorough or cell.dtype == SHARPEST or (family, cell.dtype) in NARROW_QUICKLY:
                     yield Job(cell, SUITE, family)
 
 

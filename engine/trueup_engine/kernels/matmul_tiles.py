@@ -32,14 +32,8 @@ _ONE_WAVE = (
 )
 _SHALLOW, _LARGE, _UNTUNED = Tile(64, 64, 64, 4, 6), Tile(128, 128, 64, 4, 3), Tile(64, 64, 32, 4, 3)
 _INTERPRETED_SIDE = 512
-# By rows and inputs. With 3,072 inputs, holding the weights no longer paid.
-_HELD = MappingProxyType(
-    {
-        (8, 1024): Tile(8, 16, 1024, 2, 1, held=True),
-        (8, 2048): Tile(8, 16, 1024, 4, 1, held=True),
-        (16, 1024): Tile(16, 32, 1024, 4, 1, held=True),
-    }
-)
+# By inputs. With 3,072 of them, holding the weights no longer pays; with 16 rows, Triton 3.9 spills registers.
+_HELD = MappingProxyType({1024: Tile(8, 16, 1024, 2, 1, held=True), 2048: Tile(8, 16, 1024, 4, 1, held=True)})
 _HELD_WAVES = 3
 
 
@@ -65,8 +59,8 @@ def choose_tile(rows: int, outputs: int, inputs: int, device: torch.device, dtyp
     wave = _tuned_multiprocessors(device)
     if not wave or dtype.itemsize != 2 or inputs % 16:  # the deep tiles need aligned rows
         return _UNTUNED
-    held = _HELD.get((rows + -rows % 8, inputs))
-    if held and held.programs(rows, outputs) <= _HELD_WAVES * wave:
+    held = _HELD.get(inputs)
+    if held and rows <= held.rows and held.programs(rows, outputs) <= _HELD_WAVES * wave:
         return held
     for tile in _ONE_WAVE:
         if tile.programs(rows, outputs) <= wave:

@@ -99,9 +99,9 @@ class AttentionProblem(PooledProblem):
     def sequence(self, request: int) -> Sequence:
         """Read back from the pool, so that the reference sees exactly what the kernel is given."""
         slots = self.paging.slots[request]
-        k, v = (torch.from_numpy(_bytes(pool)[slots]).view(pool.dtype) for pool in (self.k_pool, self.v_pool))
+        k, v = (_widened(_bytes(pool).take(slots, axis=0), pool.dtype) for pool in (self.k_pool, self.v_pool))
         q = self.q[self.starts[request] : self.starts[request + 1]]
-        return Sequence(q.float().numpy(), k.float().numpy(), v.float().numpy(), self.options_of(request))
+        return Sequence(q.float().numpy(), k, v, self.options_of(request))
 
     def sequences(self) -> Iterable[Sequence]:
         return (self.sequence(request) for request, (new, _) in enumerate(self.case.batch) if new)
@@ -213,6 +213,13 @@ def _rounded(values: np.ndarray, dtype: str) -> Tensor:
 def _bytes(tensor: Tensor) -> np.ndarray:
     """NumPy moves rows faster than torch does, and torch cannot index every fp8 tensor."""
     return tensor.view(torch.uint8).numpy()
+
+
+def _widened(stored: np.ndarray, dtype: torch.dtype) -> np.ndarray:
+    """Float32 from bytes. A table widens fp8 three times as fast as torch does."""
+    if dtype.itemsize == 1:
+        return torch.arange(256, dtype=torch.uint8).view(dtype).float().numpy().take(stored)
+    return torch.from_numpy(stored).view(dtype).float().numpy()
 
 
 def _laid_out(q: Tensor, case: AttentionCase, device: str) -> Tensor:
