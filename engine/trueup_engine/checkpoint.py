@@ -85,7 +85,7 @@ class TensorFiles:
                     raise BadCheckpoint(f"tensor {name} is in {file.name} and in another shard too")
         self._names = sorted(self._files)
         # Old checkpoints saved RoPE's frequencies, which transformers ignores as well.
-        self._unread = {name for name in self._files if not name.endswith("rotary_emb.inv_freq")}
+        self.unread = {name for name in self._files if not name.endswith("rotary_emb.inv_freq")}
 
     def __contains__(self, name: str) -> bool:
         return name in self._files
@@ -99,7 +99,7 @@ class TensorFiles:
 
     def skip(self, names: Iterable[str]) -> None:
         """These are not surplus, should the checkpoint have them."""
-        self._unread.difference_update(names)
+        self.unread.difference_update(names)
 
     def read(self, name: str, shape: Sequence[Size], dtype: torch.dtype | None = None) -> Tensor:
         """Only the shares are read from the disk."""
@@ -131,7 +131,7 @@ class TensorFiles:
         if header.get_shape() != (implied := [share.total for share in shares]):
             raise BadCheckpoint(f"tensor {name} has shape {header.get_shape()}, but config.json implies {implied}")
         if not peek:
-            self._unread.discard(name)
+            self.unread.discard(name)
         stored = header[tuple(slice(share.start, share.stop) for share in shares)]
         return stored.to(self.device, dtype or stored.dtype, copy=True, memory_format=torch.contiguous_format)
 
@@ -139,12 +139,6 @@ class TensorFiles:
         if name not in self._files:
             raise BadCheckpoint(f"tensor {name} is missing from the checkpoint")
         return self._files[name].get_slice(name)
-
-    def refuse_surplus(self, unused: tuple[str, ...] = ()) -> None:
-        """`unused` are prefixes of names that may stay unread."""
-        if surplus := sorted(name for name in self._unread if not name.startswith(unused)):
-            names = ", ".join(surplus[:5]) + (", ..." if len(surplus) > 5 else "")
-            raise BadCheckpoint(f"surplus tensors, which the model in config.json does not use: {names}")
 
 
 def _finite(name: str, tensor: Tensor) -> Tensor:

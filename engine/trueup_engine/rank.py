@@ -72,7 +72,7 @@ class Rank:
     def loaded(self) -> Loaded:
         setup, spec = self.setup, self.model.spec
         sizes = pools.choose_sizes(spec, self.mixers.values(), setup.storage, setup.limits, setup.sharers)
-        return Loaded(sizes, self.fallbacks, {name for name in self._files._unread if not name.startswith(spec.unused)})
+        return Loaded(sizes, self.fallbacks, {name for name in self._files.unread if not name.startswith(spec.unused)})
 
     def allocate(self, sizes: pools.Sizes, graphs: bool) -> str | None:
         """The kind of graphs that it will replay, if any."""

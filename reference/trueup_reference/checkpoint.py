@@ -119,7 +119,7 @@ class Tensors:
         module, _, leaf = name.rpartition(".")
         if found := CACHE_SCALE.fullmatch(name):
             self._check(name, FLOATS, (1,) * len(self._headers[name][1]))
-            for which in found["own"] or found["projection"]:
+            for which in set(found["own"] or found["projection"]) & {"k", "v"}:
                 if self._cache_scales.setdefault((found["layer"], which), name) != name:
                     raise ModelError(
                         f"tensors {name} and {self._cache_scales[found['layer'], which]} give one scale twice"

@@ -122,7 +122,8 @@ class QuantisedLinearProblem(ArrayProblem):
         return numbers(fields, self.case.encoding, self.case.inputs)
 
     def probes(self) -> list[Sketch]:
-        return [{"tokens": 8, "outputs": 16, "inputs": max(256, 3 * self.case.group), "values": "codes"}]
+        inputs = self.case.inputs + 2 * max(128, self.case.group)
+        return [{"tokens": max(16, self.case.tokens), "outputs": 16, "inputs": inputs, "values": "codes"}]
 
     def variants(self, under: Callable[..., Mapping[str, Expected]]) -> Iterator[Variant]:
         if self.inputs["bias"] is not None:
@@ -151,7 +152,12 @@ class QuantisedLinearProblem(ArrayProblem):
         yield "the scales are read as [outputs, groups]", {"scales": scales.reshape(scales.shape[::-1]).T}
         if len(scales) > 1:
             yield "every group uses the first group's scale", {"group": self.case.inputs}
-            yield "a short last group uses the scale before it", {"scales": scales[:-1]}
+            if self.case.inputs % group:
+                yield "a short last group uses the scale before it", {"scales": scales[:-1]}
+            for tile in (size for size in (128, 64, 256) if size > group and size % group == 0):
+                first = np.arange(len(scales)) // (tile // group) * (tile // group)
+                shared = {"scales": scales[first], "zeros": None if zeros is None else zeros[first]}
+                yield f"each tile of {tile} inputs uses its first group for all", shared
             for size in sorted({32, 64, 128, 2 * group} - {group}):
                 yield f"the scale changes every {size} inputs, not every {group}", {"group": size}
 

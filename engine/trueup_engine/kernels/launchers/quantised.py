@@ -9,10 +9,10 @@ from torch import Tensor
 from torch.nn import functional
 
 from trueup_engine.kernels import interpreter, launch_options, load
-from trueup_engine.ops.quantised import QuantisedMatrix
+from trueup_engine.ops.quantised import BITS, LANES, QuantisedMatrix
 
 # Beyond this many tokens, dequantising for cuBLAS costs less than cuBLAS saves.
-MOST_FUSED_TOKENS = 256
+MOST_FUSED_TOKENS = 512
 _MOST_SPLITS = 16
 
 
@@ -22,7 +22,7 @@ class Tile(NamedTuple):
     warps: int
     stages: int
     splits: int  # of the sum over the inputs
-    ahead: int  # chunks that are prefetched while the kernel before still runs
+    ahead: int = 2  # chunks that are prefetched while the kernel before still runs
 
 
 def group_of(weight: QuantisedMatrix) -> int:
@@ -37,18 +37,30 @@ def aligned(weight: QuantisedMatrix) -> bool:
 
 
 @cache
-def _processors(device: torch.device) -> int:
-    return torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 1
+def _chip(device: torch.device) -> tuple[int, int]:
+    """Its multiprocessors, and the bytes of shared memory that a program may use."""
+    properties = torch.cuda.get_device_properties(device)
+    return properties.multi_processor_count, properties.shared_memory_per_block_optin
 
 
-def choose_tile(x: Tensor, rows: int, chunks: int) -> Tile:
-    tokens = min(128, max(16, 1 << (len(x) - 1).bit_length()))
+def choose_tile(x: Tensor, weight: QuantisedMatrix) -> Tile:
+    """Tuned on an H100. A warp has 16 rows, and the sum is split until the chip is full."""
+    (chunks, rows, _), bits = weight.words.shape, BITS[weight.encoding]
+    tokens = min(256, max(8, 1 << (len(x) - 1).bit_length()))
     if interpreter.is_on():  # few large programs, but long sums are still split
-        return Tile(min(1024, max(16, 1 << (rows - 1).bit_length())), tokens, 4, 1, min(3, -(-chunks // 8)), 0)
-    height, tokens = (64, 16) if x.dtype == torch.float32 else (128, tokens)
+        return Tile(min(1024, max(16, 1 << (rows - 1).bit_length())), max(16, tokens), 4, 1, min(3, -(-chunks // 8)))
+    processors, shared = _chip(x.device)
+    if x.dtype == torch.float32 or (weight.group % LANES and group_of(weight)):  # these need many more registers
+        height, tokens, stages, resident = 64, 16, 2, 2
+    elif tokens <= 16:
+        height, stages = 32 if (bits, tokens) == (8, 16) else 64, 4
+        resident = (8 if bits == 4 else 12) * 64 // height
+    else:
+        height, tokens = 128, tokens if shared > 220_000 else min(tokens, 64)
+        stages, resident = 3 if tokens == 256 or shared < 220_000 else 4, 2 if tokens <= 64 else 1
     tiles = -(-rows // height) * -(-len(x) // tokens)
-    resident = _processors(x.device) * (4 if tokens <= 32 else 2 if tokens == 64 else 1)
-    return Tile(height, tokens, height // 16, 4, max(1, min(_MOST_SPLITS, resident // tiles, chunks // 2)), 2)
+    splits = max(1, min(_MOST_SPLITS, resident * processors // tiles, chunks // 4))
+    return Tile(height, tokens, height // 16, stages, splits)
 
 
 def quantised_linear(
@@ -67,7 +79,7 @@ def quantised_linear(
         return x.new_empty(0, weight.shape[0])
     if len(x) > MOST_FUSED_TOKENS:
         return through_scratch(x, weight, bias)
-    return fused(x, weight, bias, choose_tile(x, weight.shape[0], len(words)))
+    return fused(x, weight, bias, choose_tile(x, weight))
 
 
 def fused(x: Tensor, weight: QuantisedMatrix, bias: Tensor | None, tile: Tile) -> Tensor:
@@ -79,7 +91,7 @@ def fused(x: Tensor, weight: QuantisedMatrix, bias: Tensor | None, tile: Tile) -
     kernels.quantised_matmul[-(-rows // tile.rows) * -(-tokens // tile.tokens), splits](
         x, weight.words, weight.scales, weight.zeros, bias if splits == 1 else None, parts,
         tokens, rows, weight.columns, x.stride(0), span, weight.encoding, group_of(weight),
-        tile.rows, tile.tokens, tile.ahead, aligned(weight), num_warps=tile.warps, num_stages=tile.stages, **options,
+        tile.rows, tile.tokens, tile.ahead, aligned(weight), tile.stages, num_warps=tile.warps, num_stages=tile.stages, **options,
     )  # fmt: skip
     if splits > 1:
         block = 4096 if interpreter.is_on() else 512

@@ -1,0 +1,106 @@
+"""What a loader leaves in memory when it misreads a quantised checkpoint. Each is found as those of layers.py are."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from operator import attrgetter
+from typing import Any
+
+import torch
+
+from trueup.engine_faults import EngineFault
+from trueup.engine_faults.layers import Blocks, LayerFault, Plant, _with_pass
+from trueup_engine.layers import Pass
+from trueup_engine.ops.quantised import QuantisedMatrix, pack, unpack
+
+Misreading = Callable[[QuantisedMatrix], dict[str, Any]]  # gives the fields that come out wrong
+
+
+def _misread(projection: str, misreading: Misreading) -> Plant:
+    def plant(blocks: Blocks, layer: int) -> None:
+        linear = attrgetter(projection)(blocks[layer])
+        linear.weight = replace(linear.weight, **misreading(linear.weight))
+
+    return plant
+
+
+def _misread_experts(misreading: Misreading) -> Plant:
+    def plant(blocks: Blocks, layer: int) -> None:
+        tensors = blocks[layer].mlp.experts.tensors
+        tensors["down"] = replace(tensors["down"], **misreading(tensors["down"]))
+
+    return plant
+
+
+def _nibbles_in_order(weight: QuantisedMatrix) -> dict[str, Any]:
+    assert weight.zeros is not None
+    rows = torch.arange(weight.shape[0]).view(-1, 8)[:, [0, 2, 4, 6, 1, 3, 5, 7]].flatten()
+    return {"words": weight.words[:, rows], "zeros": weight.zeros[:, rows]}
+
+
+def _high_nibble_first(weight: QuantisedMatrix) -> dict[str, Any]:
+    return {"words": pack(unpack(weight.words, 4).unflatten(-1, (-1, 2)).flip(-1).flatten(-2), 4)}
+
+
+def _zeros_as_stored(weight: QuantisedMatrix) -> dict[str, Any]:
+    assert weight.zeros is not None
+    return {"zeros": weight.zeros - 1}
+
+
+def _first_scales(weight: QuantisedMatrix) -> dict[str, Any]:
+    return {"scales": weight.scales[..., :1].expand_as(weight.scales)}
+
+
+def _blocks_transposed(weight: QuantisedMatrix) -> dict[str, Any]:
+    return {"scales": weight.scales[:, ::128].T.repeat_interleave(128, 1)[:, : weight.shape[0]]}
+
+
+def _with_cache_scales(change: Callable[..., tuple[Any, Any]]) -> Plant:
+    def plant(blocks: Blocks, layer: int) -> None:
+        mixer = blocks[layer].mixer
+        if mixer.cache_scales[0] is not None:
+            mixer.cache_scales = change(*mixer.cache_scales)
+
+    return plant
+
+
+class _ScalesOnRead:
+    def __init__(self, backend: Any) -> None:
+        self._backend = backend
+
+    def run(self, plan: Any, q: Any, k_cache: Any, v_cache: Any, *others: Any) -> Any:
+        return self._backend.run(plan, q, k_cache * 0.009, v_cache * 0.037, *others)
+
+
+def _scales_on_read(run: Pass, layer: int) -> Pass:
+    backend: Any = _ScalesOnRead(run.backend)
+    return replace(run, backend=backend)
+
+
+_MISREAD, _SCALE = "Quantised weights misread", "KV scale misused"
+
+# fmt: off
+LAYER_FAULTS = (
+    LayerFault("awq-nibble-order", _MISREAD, "AWQ's nibbles are read in order",
+               "llama-awq", 1, "o_proj", _misread("mixer.o_proj", _nibbles_in_order)),
+    LayerFault("gptq-zero-points", _MISREAD, "GPTQ's zero points are used as stored, 1 too small",
+               "qwen2-gptq", 0, "down_proj", _misread("mlp.down_proj", _zeros_as_stored)),
+    LayerFault("gptq-order-lost", _MISREAD, "the weights are sorted by g_idx, but the inputs are not",
+               "qwen2-gptq", 1, "qkv_proj", _misread("mixer.qkv_proj", lambda _: {"order": None})),
+    LayerFault("fused-scales-shared", _MISREAD, "all of a fused projection uses its first block's scales",
+               "qwen3-fp8-block", 1, "gate_up_proj", _misread("mlp.gate_up_proj", _first_scales)),
+    LayerFault("block-scales-transposed", _MISREAD, "the grid of block scales is transposed",
+               "qwen3-fp8-block", 0, "down_proj", _misread("mlp.down_proj", _blocks_transposed)),
+    LayerFault("expert-scales-shared", _MISREAD, "every expert uses the first one's scales",
+               "qwen3_moe-int8-block", 1, "experts",
+               _misread_experts(lambda weight: {"scales": weight.scales[:1].expand_as(weight.scales)})),
+    LayerFault("mxfp4-nibble-order", _MISREAD, "MXFP4's high nibble is read first",
+               "gpt_oss-mxfp4", 0, "experts", _misread_experts(_high_nibble_first)),
+    LayerFault("kv-scales-not-loaded", _SCALE, "an fp8 cache ignores the calibrated scales",
+               "llama-fp8-channel", 0, "cache_write", _with_cache_scales(lambda k, v: (k / k, v / v)), "e4m3"),
+    LayerFault("kv-scales-swapped", _SCALE, "keys and values have each other's scale",
+               "qwen3-fp8-block", 1, "cache_write", _with_cache_scales(lambda k, v: (v, k)), "e4m3"),
+    LayerFault("kv-scales-beside-bf16", _SCALE, "attention applies the calibrated scales to a bf16 cache",
+               "llama-fp8-channel", 1, "attention", _with_pass("mixer", _scales_on_read)),
+)
+# fmt: on
+FAULTS = tuple(EngineFault(fault.name, fault.kind, fault.description, fault.detect) for fault in LAYER_FAULTS)

@@ -1,0 +1,53 @@
+"""Compile the quantised products for Hopper with no GPU. Their speed rests on what the compiler makes of them."""
+
+import sys
+from types import SimpleNamespace
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from trueup_engine.kernels import interpreter
+from trueup_engine.kernels.launchers import quantised
+from trueup_engine.ops.quantised import BITS, pack
+
+BF16, FP16, FP32, SHARED_BYTES = torch.bfloat16, torch.float16, torch.float32, 232448
+# The dtype, tokens, rows, encoding, group and the scales' dtype.
+USUAL = [(BF16, 1, 512, "uint4", 128, FP16), (BF16, 16, 512, "e2m1", 32, torch.uint8)]
+RARE = [
+    (BF16, 256, 512, "uint4", 64, FP16),
+    (BF16, 200, 512, "e4m3", 128, FP32),
+    (BF16, 33, 512, "uint4", 16, BF16),
+    (FP16, 3, 19, "e2m1", 32, torch.uint8),
+    (FP16, 16, 512, "int8", 32, BF16),
+    (FP16, 600, 19, "uint4", 96, FP16),
+    (FP32, 40, 512, "uint4", 128, FP16),
+    (BF16, 600, 512, "e4m3", 1024, FP32),
+]
+
+
+def main(rare):
+    interpreter.enable = lambda: None
+    quantised.launch_options = lambda device: {"EARLY": True, "launch_pdl": True, "enable_fp_fusion": True}
+    quantised._chip = lambda device: (132, SHARED_BYTES)
+    target, kernels = GPUTarget("cuda", 90, 32), []
+    triton.runtime.driver.set_active(
+        SimpleNamespace(get_current_target=lambda: target, get_current_device=int, get_current_stream=int)
+    )
+    triton.JITFunction.__getitem__ = lambda self, grid: (
+        lambda *args, **kwargs: kernels.append(self.run(*args, grid=grid, warmup=True, **kwargs))
+    )
+    for case in RARE if rare else USUAL:
+        dtype, tokens, rows, encoding, group, scale_dtype = case
+        words = pack(torch.zeros(rows, 1024, dtype=torch.uint8), BITS[encoding])
+        scales = torch.ones(-(-1024 // group), rows, dtype=scale_dtype)
+        zeros = scales.byte() if encoding == "uint4" else None
+        kernels.clear()
+        quantised.quantised_linear(torch.zeros(tokens, 1024, dtype=dtype), words, scales, zeros, encoding, group)
+        assert kernels[0].metadata.shared <= SHARED_BYTES and "tf32" not in kernels[0].asm["ptx"], case
+        loop = kernels[0].asm["ttgir"].partition("scf.for")[2].partition("scf.yield")[0]
+        assert rare or ("async_copy" in loop and "local_alloc" not in loop and "tt.load" not in loop), case
+
+
+if __name__ == "__main__":  # usage: [rare]
+    main("rare" in sys.argv)
