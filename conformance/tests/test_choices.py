@@ -9,11 +9,17 @@ import pytest
 import torch
 
 from trueup.budgets.model import Formats
-from trueup.goldens.models import make_golden
+from trueup.goldens.judging import judge_set
+from trueup.goldens.manifest import read_goldens
+from trueup.goldens.models import with_other_choices
+from trueup.goldens.request import Request
+from trueup.goldens.tensors import load
+from trueup.goldens.updating import plan_update
 from trueup.invariance import Effort, Setup
 from trueup.invariance.search import check_family, check_group
 from trueup.tiny import write_tiny
 from trueup.verifying.checks import verify_here
+from trueup.verifying.driving import Driver
 from trueup.verifying.end_to_end import compare
 from trueup.verifying.kinds import kind_of
 from trueup.verifying.plan import Plan
@@ -139,6 +145,16 @@ def test_invariance_stays_sharp_in_low_precision():
     assert "Alone and in one step it is right" in check_group(setup, "prefix-hits", Effort(0)).findings[0].summary
 
 
-def test_a_golden_budget_holds_no_changed_choice(tmp_path):
-    budget = make_golden("qwen3_moe", tmp_path)[0].budgets["fp8"]
-    assert budget.max() < 3 * np.median(budget)
+def test_a_golden_run_with_other_choices_is_judged_by_them(tmp_path):
+    update = plan_update(tmp_path, ["qwen3_moe"])
+    update.write()
+    request = Request("qwen3_moe", "torch", "cpu", "fp8", folder=tmp_path)
+    assert not judge_set(request).findings
+
+    folder, golden = tmp_path / update.sets["qwen3_moe"].checkpoint, load(read_goldens(tmp_path), "qwen3_moe")[0]
+    assert golden.budgets["fp8"].max() < 3 * np.median(golden.budgets["fp8"])  # they hold no changed choice
+    for factor, passes in ((1, True), (2, False)):
+        driver = Driver.of(Plan("", "cpu", backend="torch"), folder, with_experts(lambda out, _, by=factor: by * out))
+        with driver.open("fp8", None) as engine:
+            (run,) = engine.generate([golden.inputs["prompt"].tolist()], max_tokens=6, temperature=0.0, logits_from=0)
+        assert (with_other_choices(driver, "fp8", run)[0] <= 1) == passes

@@ -10,11 +10,12 @@ from trueup.invariance import PROPERTY_NAMES, STATE_MACHINE, Effort, Setup, repr
 from trueup.invariance.driving import serve
 from trueup.invariance.properties import PROPERTIES
 from trueup.invariance.rig import Rig
-from trueup.invariance.search import check_group
+from trueup.invariance.search import check_family, check_group
 from trueup.invariance.workloads import Ask, Workload
 from trueup.reproducers import read_reproducer
 
 MODULE = """
+import numpy as np
 from trueup_engine import Engine
 from trueup_engine.backends import as_function, load_backend
 
@@ -39,6 +40,19 @@ def declining(q, k_cache, v_cache, page_table, q_lens, kv_lens, scale, window=No
 
 def raising(q, k_cache, v_cache, page_table, q_lens, kv_lens, scale, window=None):
     raise RuntimeError("illegal address")
+
+
+def with_uncleared_states(*arguments, **options):
+    '''A new request starts from the slot that it is given to write, which holds zeros only in a fresh pool.'''
+    engine = Engine(*arguments, **options)
+    prepare = engine.runner.prepare
+
+    def altered(step, buffers):
+        step.state_slots[:, 0] = np.where(step.kv_lens == step.q_lens, *step.state_slots.T[::-1])
+        return prepare(step, buffers)
+
+    engine.runner.prepare = altered
+    return engine
 
 
 def without_prefix_cache(*arguments, **options):
@@ -135,6 +149,24 @@ def test_a_backend_that_declines_is_not_run(subjects, name, reason):
 def test_an_engine_that_never_hits_its_cache_does_not_pass(subjects, group):
     with pytest.raises(CannotRun, match=r"test nothing|too little"):
         check_group(Setup(engine=f"{subjects}:without_prefix_cache"), group, Effort(0))
+
+
+def test_free_recurrent_slots_are_poisoned(subjects, tmp_path):
+    setup = Setup(engine=f"{subjects}:with_uncleared_states", family="falcon_h1")
+    (finding,) = check_family(setup, ["window-pool", "chunking", "eviction"], Effort(0), tmp_path).findings
+    assert finding.case == "chunking: example 1" and "not finite" in finding.summary
+    assert read_reproducer(Path(finding.reproducer))["setup"]["family"] == "falcon_h1"
+
+
+def test_a_reproducer_from_before_families_replays(monkeypatch):
+    monkeypatch.setattr(reproducing, "prepare_process", str)
+    setup = {
+        "backend": "torch",
+        "dtype": "fp32",
+        "device": "cpu",
+        "engine": faulty("PositionsRestartInEachChunk").engine,
+    }
+    assert reproducing.replay_example(setup, "chunking", {"asks": [{"length": 9}], "step_tokens": 4}, False) == 1
 
 
 def test_no_variation_is_seen_in_a_plain_run(tmp_path):

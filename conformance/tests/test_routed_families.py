@@ -9,8 +9,9 @@ from safetensors.numpy import load_file, save_file
 from trueup.engine_faults.attention_variants import LAYER_FAULTS
 from trueup.tiny import FAMILIES, write_tiny
 from trueup.verifying.checks import verify_here
+from trueup.verifying.driving import Driver
 from trueup.verifying.plan import Plan
-from trueup_engine import EngineError
+from trueup_engine import Engine, EngineError
 from trueup_engine.families import parse_config
 from trueup_reference import ModelError
 from trueup_reference.families import read_decoder
@@ -151,6 +152,24 @@ def test_llama4_as_published_and_the_first_bailing_verify(tmp_path):
     bailing = write_tiny("bailing_moe", tmp_path / "bailing", architectures=["BailingMoeForCausalLM"], **absent)
     for folder in (llama, bailing):
         assert verify_here(Plan(str(folder), "cpu", "fp32", tokens=40)).verdict == "pass"
+
+
+@pytest.mark.parametrize(
+    ("family", "tokens", "page_size"),
+    [("llama4", 60, 16), ("falcon_h1", 40, 16), ("falcon_h1", 72, 16), ("falcon_h1", 24, 5)],
+)
+def test_the_workload_reaches_chunk_edges_and_snapshots(family, tokens, page_size, tmp_path):
+    driver = Driver.of(Plan("", "cpu", page_size=page_size, tokens=tokens), write_tiny(family, tmp_path), Engine)
+    with driver.open("fp32", None) as engine, pytest.raises(StopIteration) as ended:
+        steps = driver.send(engine, "a run")
+        while True:
+            next(steps)
+    runs = {each.name: each for each in ended.value.value.values()}
+    if family == "llama4":
+        edge = runs["the request at a chunk's edge"]
+        assert 24 < edge.cached < edge.prompt_length < 48 < len(edge.tokens)
+    else:
+        assert runs["the request with a cached prefix"].cached == (tokens - 1) // page_size * page_size
 
 
 CAUSES = {

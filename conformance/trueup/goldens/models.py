@@ -33,11 +33,17 @@ MADE = (
 PROMPT_TOKENS, NEW_TOKENS = 30, 6  # decoding crosses into a third page of 16
 CHECKPOINT_FILES = ("config.json", "model.safetensors")
 _NARROW = {"hidden_size": 64, "intermediate_size": 96}  # so that every family fits the folder
+# For models with experts, which have many more matrices.
+_NARROWER = {"intermediate_size": 32, "intermediate_size_mlp": 32, "moe_intermediate_size": 16, "q_lora_rank": 32}
+_NARROWER |= {"shared_expert_intermediate_size": 32, "moe_shared_expert_intermediate_size": 32}
+_NARROWER |= {"kv_lora_rank": 64, "qk_nope_head_dim": 32, "qk_rope_head_dim": 16, "v_head_dim": 32}
 
 
 def make_golden(family: str, scratch: Path) -> tuple[Golden, dict[str, bytes]]:
     """With the checkpoint's files."""
-    narrowed: dict[str, Any] = {name: size for name, size in _NARROW.items() if name in FAMILIES[family].config}
+    config = FAMILIES[family].config
+    sizes = _NARROW | (_NARROWER if any("experts" in key for key in config) else {})
+    narrowed: dict[str, Any] = {name: size for name, size in sizes.items() if config.get(name)}
     model = load_model(write_tiny(family, scratch, dtype="bfloat16", **narrowed))
     tokens = Draws(0, "golden prompt").integers(model.decoder.vocabulary, PROMPT_TOKENS)
     for _ in range(NEW_TOKENS):

@@ -21,6 +21,8 @@ TOKENS = {
     ("full", False): (40, 160, 250, 1100),
     ("full", True): (160,),
 }
+# Under emulation, besides a dense family for each dtype: experts, a scan, latent and sparse attention.
+EMULATED = (("qwen3_next", "fp32"), ("deepseek_v32", "fp32"))
 
 
 def jobs(cells: Iterable[Cell], settings: Settings) -> Iterator[Job]:
@@ -36,7 +38,7 @@ def test_model(trueup_job: Job, trueup_lab: Lab, request: pytest.FixtureRequest)
 
     def work(result: Result, device: str) -> None:
         emulated = device.partition(":")[0] != cell.hardware
-        sampled = family == DENSE[DTYPES.index(cell.dtype) % len(DENSE)]
+        sampled = family == DENSE[DTYPES.index(cell.dtype) % len(DENSE)] or (family, cell.dtype) in EMULATED
         if emulated and not sampled and not settings.thorough:
             raise Unavailable("under emulation, the quick profile takes a sample of the families")
         for tokens in TOKENS[settings.profile, emulated]:
