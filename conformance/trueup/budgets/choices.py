@@ -8,10 +8,11 @@ scores are grouped, biased or ranked.
 Take two candidates whose scores are g deviations of their difference apart. An honest engine swaps them with the chance
 Phi(-g), and each draw with the chance Phi(-g / AMPLIFIED).
 
-- To find near-ties, `DRAWS` are made. A swap that none of them shows has a chance of at most 2e-7, at g = 2.7. Where
-  the deviations were underestimated by a third, it is 3e-5.
+- To find near-ties, `DRAWS` are made. A swap that none of them shows has a chance of at most 4e-7, at g = 2.9. Where
+  the deviations were underestimated by a third, it is 2e-5.
 - An engine's known choice is called wrong only after `MOST_DRAWS` have not shown it. That chance is below 1e-20, and
-  below 1e-8 with the deviations underestimated by half. Candidates more than 16 deviations apart are never swapped.
+  below 1e-8 with the deviations underestimated by half. A swap across 20 deviations is accepted once in 3,000 times.
+  `MANY_MISSES` in one call after `DRAWS` are as unlikely, and end the search.
 
 Where a near-tie's outcome is unknown, the position and all after it in the request may be far off, and the error has a
 heavy tail. They are held to runs that change every near-tie, of which an honest engine changes only some. Those runs
@@ -26,6 +27,7 @@ from trueup.budgets.model import envelope, margin
 AMPLIFIED = 4.0
 DRAWS = 32
 MOST_DRAWS = 1024
+MANY_MISSES = 8
 QUANTILE = 0.25
 LEAST_POSITIONS = 8
 

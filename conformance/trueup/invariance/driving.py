@@ -7,10 +7,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from trueup.draws import Draws
 from trueup.invariance.rig import Rig
 from trueup.invariance.violations import Violation
 from trueup.invariance.workloads import Workload
 from trueup.verifying.choice_log import ChoiceLog
+from trueup.verifying.images import draw_image, engine_prompt
 from trueup_engine import Completion, Engine, Trace
 from trueup_engine.backends import OWN_KERNELS, AttentionSpec, Backend, Buffers, Ragged
 from trueup_engine.cache.pages import Pool
@@ -18,7 +20,9 @@ from trueup_engine.cache.states import ZEROS
 from trueup_engine.graphs import HostArguments
 from trueup_engine.layers import Pass
 from trueup_engine.runner import StepBuffers
+from trueup_engine.spec import ModelSpec
 from trueup_engine.step import Step
+from trueup_reference.parts.vision import Image
 
 # Repeated, the first byte is NaN in every format, and the second is finite and at least 20.
 NAN_BYTE, JUNK_BYTE = 0xFF, 0x5A
@@ -38,6 +42,7 @@ class Shape(NamedTuple):
 @dataclass
 class Served:
     prompts: list[list[int]] = field(default_factory=list)
+    images: list[tuple[Image, ...]] = field(default_factory=list)
     streamed: list[list[int]] = field(default_factory=list)
     completions: dict[int, Completion] = field(default_factory=dict)  # by index in the workload
     evicted: list[int] = field(default_factory=list)  # pages, before each request
@@ -87,6 +92,15 @@ def serve(rig: Rig, workload: Workload, *, exact: bool = False, log: ChoiceLog |
     return served
 
 
+def _illustrated(prompt: list[int], index: int, spec: ModelSpec) -> tuple[list[int], tuple[Image, ...]]:
+    """If the model can see, tokens 1 to 4 become an image. Every third request has another one there."""
+    if not spec.vision or len(prompt) < 6:
+        return prompt, ()
+    placeholder = spec.vision.image_token
+    text = [token ^ (token == placeholder) for token in prompt]
+    return [text[0], *[placeholder] * 4, *text[5:]], (draw_image(spec, 2, 2, Draws(int(index % 3 == 2), "image")),)
+
+
 class _Driver:
     def __init__(self, engine: Engine, workload: Workload, served: Served, poison: int) -> None:
         self.engine, self.workload, self.served, self.poison = engine, workload, served, poison
@@ -107,9 +121,11 @@ class _Driver:
         for index, ask in enumerate(self.workload.asks):
             served.evicted.append(engine.evict(ask.evict))
             known = [prompt + output for prompt, output in zip(served.prompts, served.streamed, strict=True)]
-            served.prompts.append(ask.prompt(index, known))
+            prompt, images = _illustrated(ask.prompt(index, known), index, engine.spec)
+            served.prompts.append(prompt)
+            served.images.append(images)
             served.streamed.append([])
-            request_id = engine.submit(list(served.prompts[index]), **ask.params(index))
+            request_id = engine.submit(engine_prompt(list(prompt), images), **ask.params(index))
             self.indices[request_id] = index
             served.request_ids.append(request_id)
             if ask.abort_after is not None:

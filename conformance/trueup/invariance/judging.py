@@ -13,11 +13,13 @@ from trueup.invariance.violations import Violation, engine_errors
 from trueup.invariance.workloads import Workload
 from trueup.verifying.choice_log import ChoiceLog
 from trueup.verifying.end_to_end import compare
+from trueup.verifying.images import engine_prompt
 from trueup.verifying.places import Places
 from trueup.verifying.rounded import rounded_model
 from trueup.verifying.workload import Transcript, identical
 from trueup.words import counted
 from trueup_engine import Completion, Trace
+from trueup_engine.intake import Prompt
 
 _POISONED = "not finite, as after reading a free slot or a padding row"
 
@@ -64,8 +66,8 @@ def _transcripts(workload: Workload, served: Served) -> dict[int, Transcript]:
         if completion.logits is not None:
             ask, tokens = workload.asks[index], completion.prompt_token_ids + completion.token_ids
             fed = tokens[: ask.first_logit + len(completion.logits)]
-            logits = completion.logits.numpy()
-            transcripts[index] = Transcript(f"request {index}", fed, logits, ask.length, completion.cached_tokens)
+            facts = completion.logits.numpy(), ask.length, completion.cached_tokens
+            transcripts[index] = Transcript(f"request {index}", fed, *facts, images=served.images[index])
     return transcripts
 
 
@@ -107,7 +109,8 @@ def _compare_logits(rig: Rig, checked: Property, workload: Workload, served: Ser
     place = transcript.place(transcript.scored_from + row) + _history(served.completions[index])
 
     log = ChoiceLog()
-    plain = _alone(rig, workload, transcript.tokens, {"max_tokens": 0, "logits_from": transcript.scored_from}, log=log)
+    whole = engine_prompt(transcript.tokens, transcript.images)
+    plain = _alone(rig, workload, whole, {"max_tokens": 0, "logits_from": transcript.scored_from}, log=log)
     assert plain.logits is not None
     alone = replace(transcript, logits=plain.logits.numpy(), cached=0)
     [request] = log.requests
@@ -142,7 +145,7 @@ def _compare_tokens(rig: Rig, checked: Property, workload: Workload, served: Ser
 def _alone(
     rig: Rig,
     workload: Workload,
-    prompt: list[int],
+    prompt: Prompt,
     params: dict[str, Any],
     *,
     exact: bool = False,

@@ -27,9 +27,11 @@ EMULATED = (("qwen3_next", "fp32"), ("deepseek_v32", "fp32"))
 
 def jobs(cells: Iterable[Cell], settings: Settings) -> Iterator[Job]:
     for cell in cells:
-        # A GPU's single-rank cells are quick enough for every family.
-        every = settings.thorough or (cell.hardware != "cpu" and cell.layout == SINGLE_RANK)
-        yield from (Job(cell, "models", name) for name in FAMILIES if every or name in DENSE or has_turn(cell, name))
+        if cell.layout == SINGLE_RANK:  # the others have a suite of their own
+            every = settings.thorough or cell.hardware != "cpu"
+            yield from (
+                Job(cell, "models", name) for name in FAMILIES if every or name in DENSE or has_turn(cell, name)
+            )
 
 
 @pytest.mark.trueup_jobs(source=jobs)

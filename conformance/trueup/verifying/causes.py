@@ -42,6 +42,8 @@ def _miswired(evidence: Evidence) -> str | None:
 
 def _from_the_error(evidence: Evidence, actual: np.ndarray, formats: Formats) -> str | None:
     kind, expected = evidence.call.kind, evidence.expected
+    if kind != "cache_write" and kind_of(evidence.call).discrete:
+        return "its inputs are right, but no rounding of the scores gives this choice"
     right, u = expected.value, unit_roundoff(expected.dtype)
     factor = np.vdot(actual, right) / np.vdot(right, right)
     scaled = Expected(right, expected.spread + 2 * u * np.abs(right) / LIMIT, expected.dtype)
@@ -58,4 +60,6 @@ def _from_the_error(evidence: Evidence, actual: np.ndarray, formats: Formats) ->
         )
     if kind == "attention":
         return "the keys and values were stored rightly, so it reads the wrong ones, or weighs them wrongly"
+    if kind == "latent_attention":
+        return "the latents were stored rightly, so it reads the wrong ones, or weighs them or merges them wrongly"
     return "its input is right, so its weights or its arithmetic are wrong" if evidence.call.weights else None

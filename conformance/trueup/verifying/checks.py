@@ -22,6 +22,7 @@ from trueup.verifying.places import Places
 from trueup.verifying.plan import TINY, Plan, Stage
 from trueup.verifying.recording import Misscheduled, Recording
 from trueup.verifying.rounded import rounded_model
+from trueup.verifying.tower import inspect_all
 from trueup.verifying.workload import Transcript, identical
 from trueup_engine import Engine, EngineError, StepTrace, Trace
 from trueup_engine.backends import OWN_KERNELS, default_backend
@@ -153,7 +154,8 @@ class _Checks:
         """Its discrete choices come from a traced twin, which runs afterwards so as to leave it nothing in memory.
 
         The twin has the same tokens and batches, so it chooses alike if the kernels are repeatable. Its logits may
-        still differ, since a graph pads the head's rows too. A second twin then tells whether the kernels are.
+        still differ, since a graph pads the head's rows too. Then both runs are repeated, and must each give
+        the same bits again.
         """
         engine.trace = None
         plain = yield from driver.send(engine, activity)
@@ -162,9 +164,11 @@ class _Checks:
         log = ChoiceLog()
         engine.trace = Trace(log)
         twin = yield from driver.send(engine, activity)
-        engine.trace = Trace(ChoiceLog())
-        forked = [each.tokens for each in twin.values()] != [each.tokens for each in plain.values()]
-        if forked or not (identical(twin, plain) or identical(twin, (yield from driver.send(engine, activity)))):
+        repeatable = [each.tokens for each in twin.values()] == [each.tokens for each in plain.values()]
+        for trace, first in () if identical(twin, plain) else ((Trace(ChoiceLog()), twin), (None, plain)):
+            engine.trace = trace
+            repeatable = repeatable and identical(first, (yield from driver.send(engine, activity)))
+        if not repeatable:
             self.result.notes.append(f"{activity} is not repeatable bit for bit, so its discrete choices are unknown")
             return plain
         tokens, places = {key: each.tokens for key, each in twin.items()}, Places(load_model(self.folder), self.spec)
@@ -177,7 +181,7 @@ class _Checks:
         except Misscheduled as error:
             self.result.findings.insert(0, Finding(f"scheduling: {error}.", case="(b) scheduling"))
             return None
-        return Inspection(rounded_model(self.folder, formats.dtype), self.spec, recording, transcripts, formats)
+        return inspect_all(rounded_model(self.folder, formats.dtype), self.spec, recording, transcripts, formats, trace)
 
     def _compare(self, check: str, transcripts: dict[int, Transcript], formats: Formats) -> Stages:
         yield Stage(f"{check} running the reference, exactly and with the rounding of {formats}")

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from trueup.budgets.choices import AMPLIFIED, DRAWS, MOST_DRAWS, deviations
+from trueup.budgets.choices import AMPLIFIED, DRAWS, MANY_MISSES, MOST_DRAWS, deviations
 from trueup.budgets.model import Formats
 from trueup.verifying.kinds import expected_call, kind_of
 from trueup.verifying.workload import Transcript
@@ -70,8 +70,12 @@ class _Choice:
         added, dropped = ~_among(taken, own), ~_among(own, taken)
         malformed = added.sum(axis=1) != dropped.sum(axis=1)  # a candidate twice, or a place left empty
         malformed |= (taken == NONE).sum(axis=1) != (own == NONE).sum(axis=1)
-        draws = islice(self.draws(random), MOST_DRAWS)
-        while (added | dropped).any() and (drawn := next(draws, None)) is not None:
+        draws = self.draws(random)
+        for count in range(MOST_DRAWS):
+            misses = (added | dropped).any(axis=1).sum()
+            if not misses or (count >= DRAWS and misses >= MANY_MISSES):
+                break
+            drawn = next(draws)
             added &= ~_among(taken, drawn[doubted])
             dropped &= _among(own, drawn[doubted])
         return doubted[malformed | (added | dropped).any(axis=1)]

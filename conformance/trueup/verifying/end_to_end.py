@@ -109,6 +109,7 @@ class Comparison:
 def compare(check: str, model: Model, transcripts: Sequence[Transcript], formats: Formats, seed: int) -> Comparison:
     """The reference is fed the tokens that the engine chose, and its discrete choices where a transcript has them."""
     choosers, random = [Chooser(each) for each in transcripts], np.random.default_rng(seed)
+    images = [each.images for each in transcripts]
     ends = np.cumsum([len(each.logits) for each in transcripts])[:-1]
 
     @np.errstate(all="ignore")  # a dtype may overflow
@@ -117,7 +118,7 @@ def compare(check: str, model: Model, transcripts: Sequence[Transcript], formats
             partial(_scored_rows, partial(method, chooser, *arguments), each.scored_from)
             for chooser, each in zip(choosers, transcripts, strict=True)
         ]
-        return model.logits_of_each([each.tokens for each in transcripts], observers)
+        return model.logits_of_each([each.tokens for each in transcripts], observers, images)
 
     def errors(of: Sequence[np.ndarray]) -> np.ndarray:
         rows = (pair for each in zip(of, exact, strict=True) for pair in zip(*each, strict=True))

@@ -8,6 +8,7 @@ import numpy as np
 from trueup.draws import Draws
 from trueup_engine.spec import ModelSpec
 from trueup_reference import Call
+from trueup_reference.parts.vision import Image
 
 # Names and numbers recur, so a trained model looks far back and is sure of what it finds there.
 SENTENCES = (
@@ -29,6 +30,7 @@ class Request:
     arrival: int  # the step before which it is submitted
     new_tokens: int
     scored_from: int = 0  # the first position whose logits are wanted; a prefix hit ends before it
+    images: tuple[Image, ...] = ()  # in the order of their tokens
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,7 @@ class Transcript:
     cached: int = 0  # tokens that the prefix cache supplied
     # What the engine chose in a discrete call, in the given shape, and masked where that is unknown. None if all is.
     choices: Callable[[Call, tuple[int, ...]], np.ma.MaskedArray] | None = None
+    images: tuple[Image, ...] = ()  # in the order of their tokens
 
     @property
     def scored_from(self) -> int:
