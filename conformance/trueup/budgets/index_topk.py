@@ -23,7 +23,7 @@ from trueup.precision import STANDARD, Precision
 from trueup_reference.parts.sparse import best_keys, index_scores
 from trueup_reference.rounding import unit_roundoff
 
-Scored = tuple[slice, np.ndarray, np.ndarray]  # some queries, and their scores and spreads [queries, keys]
+Scored = tuple[slice | np.ndarray, np.ndarray, np.ndarray]  # some queries, and their scores and spreads [queries, keys]
 
 
 def scores_and_spreads(
@@ -41,6 +41,21 @@ def scores_and_spreads(
     return np.where(seen, scores, -np.inf), np.where(seen, spreads, FLUSHED)
 
 
+def mistaken_scores(q: np.ndarray, weights: np.ndarray) -> Iterator[tuple[str, dict[str, np.ndarray]]]:
+    """Known mistakes in words, and the queries and weights under which the right formula makes them."""
+    yield "it takes the keys with the lowest scores", {"weights": -weights}
+    yield "the heads' weights are ignored", {"weights": np.ones_like(weights)}
+    yield "the ReLU is missing", {"q": np.concatenate([q, -q], 1), "weights": np.concatenate([weights, -weights], 1)}
+    yield "the weights are applied before the ReLU", {"q": q * np.sign(weights)[..., None], "weights": np.abs(weights)}
+
+
+def among(chosen: np.ndarray, keys: int) -> np.ndarray:
+    """Bool [queries, keys]."""
+    seen = np.zeros((len(chosen), keys + 1), bool)
+    np.put_along_axis(seen, np.where((chosen >= 0) & (chosen < keys), chosen, keys).astype(np.int64), True, 1)
+    return seen[:, :keys]
+
+
 @dataclass(frozen=True)
 class Choice(Expected):
     """`value` is one valid choice. Any other passes too, in any order, with its -1s anywhere."""
@@ -54,16 +69,25 @@ class Choice(Expected):
             chosen[rows] = best_keys(scores, top_k)
         return cls(chosen, np.zeros_like(chosen), "fp32", blocks)
 
+    def only(self) -> np.ndarray:
+        """Bool [queries]: whether `value` is the one valid choice."""
+        only = np.ones(len(self.value), bool)
+        for rows, scores, spreads in self.blocks():
+            chosen = among(self.value[rows], scores.shape[1])
+            least = (scores - LIMIT * spreads).min(-1, where=chosen, initial=np.inf)
+            only[rows] = least > (scores + LIMIT * spreads).max(-1, where=~chosen, initial=-np.inf)
+        return only
+
     def used(self, actual: np.ndarray) -> np.ndarray:
         """A key that is repeated or not seen gives inf, and so does a place left empty while a key is left out."""
         used = np.where(actual == -1, 0, np.inf)
         for rows, scores, spreads in self.blocks():
-            used[rows] = _used(actual[rows], scores, spreads)
+            used[rows] = _used(actual[rows], scores, spreads, self.value.shape[1])
         return used
 
 
 @np.errstate(invalid="ignore")
-def _used(actual: np.ndarray, scores: np.ndarray, spreads: np.ndarray) -> np.ndarray:
+def _used(actual: np.ndarray, scores: np.ndarray, spreads: np.ndarray, top_k: int) -> np.ndarray:
     keys, row = scores.shape[1], np.arange(len(actual))[:, None]
     ids = np.where((actual >= 0) & (actual < keys), actual, keys).astype(np.int64)  # one more key stands for none
     scores, spreads = np.pad(scores, ((0, 0), (0, 1)), constant_values=-np.inf), np.pad(spreads, ((0, 0), (0, 1)))
@@ -72,4 +96,5 @@ def _used(actual: np.ndarray, scores: np.ndarray, spreads: np.ndarray) -> np.nda
     rival = (left_out - LIMIT * spreads).argmax(-1, keepdims=True)
     share = ((left_out[row, rival] - scores[row, ids]) / (LIMIT * (spreads[row, rival] + spreads[row, ids]))).clip(0)
     share[np.isnan(share) | (times[row, ids] > 1) | (scores[row, ids] == -np.inf)] = np.inf
-    return np.where((actual == -1) & (left_out[row, rival] == -np.inf), 0, share)
+    complete = (left_out[row, rival] == -np.inf) | (np.sum(actual != -1, -1, keepdims=True) == top_k)
+    return np.where((actual == -1) & complete, 0, share)

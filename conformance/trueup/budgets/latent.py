@@ -21,16 +21,10 @@ import numpy as np
 
 from trueup.budgets.attention import FAST_EXP, SECANT, Roundoff
 from trueup.budgets.core import BOUNDED, U32, Expected, accumulation, floor
+from trueup.budgets.index_topk import among
 from trueup.precision import STANDARD, Precision
 from trueup_reference.parts.sparse import causal_blocks
 from trueup_reference.softmax_attention import Options
-
-
-def _among(chosen: np.ndarray, keys: int) -> np.ndarray:
-    """Bool [queries, keys]."""
-    seen = np.zeros((len(chosen), keys + 1), bool)
-    np.put_along_axis(seen, np.where((chosen >= 0) & (chosen < keys), chosen, keys).astype(np.int64), True, 1)
-    return seen[:, :keys]
 
 
 def expected_latent_attention(
@@ -58,7 +52,7 @@ def expected_latent_attention(
         all_terms = all_c2 @ (v_up * v_up).T  # of each value's sum
         for rows, causal in causal_blocks(tokens, 1):
             k, v, c2, terms, turned = (each[: rows.stop] for each in (all_k, all_v, all_c2, all_terms, shared))
-            seen = causal if chosen is None else _among(chosen[rows], rows.stop)
+            seen = causal if chosen is None else among(chosen[rows], rows.stop)
             own, own_turned = scale * q[rows, head], scale * q_rope[rows, head]
             scores = own @ k.T + own_turned @ turned.T
             peak = scores.max(-1, keepdims=True, where=seen, initial=-1e30)

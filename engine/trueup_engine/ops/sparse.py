@@ -34,7 +34,7 @@ def _seen(width: int, lengths: Tensor, tree_mask: Tensor | None) -> Tensor:
     return (beyond < 0) | functional.pad(tree_mask, (0, 1)).gather(1, beyond.clamp(0, last))
 
 
-def _scores(
+def index_scores(
     q: Tensor,
     weights: Tensor,
     k_cache: Tensor,
@@ -53,7 +53,7 @@ def _scores(
 
 
 def choose_with(
-    score: Callable[..., Tensor],  # like `_scores`
+    score: Callable[..., Tensor],  # like `index_scores`
     q: Tensor,  # [tokens, heads, d]
     weights: Tensor,  # [tokens, heads]
     k_cache: Tensor,  # [pages, page_size, 1, d]
@@ -77,7 +77,7 @@ def choose_with(
     return chosen
 
 
-index_topk = partial(choose_with, _scores)
+index_topk = partial(choose_with, index_scores)
 
 
 def sparse_attention(

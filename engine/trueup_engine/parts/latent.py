@@ -64,7 +64,7 @@ class LatentAttention(PartSpec):
         return PagedState(Retention(), ((1, self.rank + self.rope_dim),), index)
 
     def attention_specs(self, storage: Storage) -> tuple[AttentionSpec, ...]:
-        """Absorbed, unless there is an indexer; then expanded, for a request's last keys and for a chunk before them."""
+        """Absorbed, unless there is an indexer. Then expanded: a request's last keys, and a chunk before them."""
         absorbed = storage.attention(self.heads, 1, self.rank + self.rope_dim, self.rank, self.scale)
         sizes = self.heads, self.heads, self.nope_dim + self.rope_dim, self.v_dim
         last = replace(storage, kv_dtype=storage.dtype).attention(*sizes, self.scale, return_lse=True)
@@ -79,7 +79,9 @@ class LatentAttention(PartSpec):
         if not own.static and batch.tree_mask is None and (expanded := self._expanded(batch, storage)).any():
             for run, (causal, *earlier) in latent_routes.expansions(batch, expanded, storage):
                 pieces = [(own.upload("pages", causal.pages), backend.plan(last, causal.batch, own))]
-                pieces += [(own.upload("pages", each.pages), backend.plan(chunk, each.batch, own)) for each in earlier]
+                if earlier:  # their expansions are laid out alike, so one plan serves them all
+                    shared = backend.plan(chunk, earlier[0].batch, own)
+                    pieces += [(own.upload("pages", each.pages), shared) for each in earlier]
                 expansions.append(Expansion(run, pieces))
             left, rest = latent_routes.subset(batch, ~expanded)
             rows = own.upload("rows", left) if len(left) else None

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from trueup.budgets.core import Expected
-from trueup.budgets.index_topk import Choice, Scored, scores_and_spreads
+from trueup.budgets.index_topk import Choice, Scored, mistaken_scores, scores_and_spreads
 from trueup.budgets.latent import expected_latent_attention
 from trueup.budgets.model import Formats, cast
 from trueup.dtypes import FP8
@@ -32,34 +32,48 @@ def _stored(call: Call, formats: Formats) -> dict[str, Expected]:
 
 
 def _attention(evidence: Evidence, actual: np.ndarray, model: Model) -> Mistakes:
-    call = evidence.call
-    q, q_rope, latent, k_rope = (call.inputs[name] for name in ("q", "q_rope", *CACHED))
-    scale, nope, rope = call.settings["scale"], q.shape[-1], q_rope.shape[-1]
-    plain = (nope + rope) ** -0.5
-    yield f"the softmax scale is {plain:.3g}, not {scale:.3g}: YaRN's mscale_all_dim is left out", {"scale": plain}
-    for what, width in (("the cached latent", latent.shape[-1] + rope), ("a head without its rotary part", nope)):
-        words = f"the softmax scale is taken from the {width} channels of {what}, not from {nope + rope}"
-        yield words, {"scale": scale / plain * width**-0.5}
-    yield "the rotary part of the keys is ignored", {"k_rope": 0 * k_rope}
-    if "chosen" in call.inputs:
-        yield "it attends to every earlier key, not just the chosen ones", {"chosen": None}
+    """A mistake may be made on one route only, so each is tried at just the positions that it explains better."""
+    call, inputs = evidence.call, evidence.call.inputs
+    (_, heads, nope), rank, rope = inputs["q"].shape, inputs["latent"].shape[-1], inputs["k_rope"].shape[-1]
+    scale, plain, errors = call.settings["scale"], (nope + rope) ** -0.5, _row_errors(evidence.expected.value, actual)
+
+    def rescaled(words: str, other: float) -> tuple[str, dict[str, Any]]:
+        better = _row_errors(call.compute(scale=other), actual) <= errors
+        factor = np.where(better, other / scale, 1)[:, None, None]
+        words += ", on one route only" * bool(np.sum(~better) > 2)
+        return words, {name: inputs[name] * factor for name in ("q", "q_rope")}
+
+    fitted = _fitted_scale(call, actual, (evidence.expected.used(actual) > 1).any(axis=(1, 2)))
+    known = {
+        "YaRN's mscale_all_dim is left out": plain,
+        f"it is taken from the cache's {rank + rope} channels": scale / plain * (rank + rope) ** -0.5,
+        f"it is taken from the {nope} channels that are not rotated": scale / plain * nope**-0.5,
+    }
+    for why, other in known.items():
+        if abs(other / fitted - 1) < 0.015:
+            yield rescaled(f"the softmax scale is {other:.3g}, not {scale:.3g}: {why}", other)
+    yield rescaled(f"the softmax scale is about {fitted:.3g}, not {scale:.3g}", fitted)
+    yield "the rotary part of the keys is ignored", {"k_rope": 0 * inputs["k_rope"]}
     for fp8 in FP8:
-        yield f"the rotary part of the keys passes through {fp8}", {"k_rope": cast(k_rope, fp8)}
-        yield f"the latents pass through {fp8}", {"latent": cast(latent, fp8)}
-        yield f"the cache is read as if through {fp8}", {name: cast(call.inputs[name], fp8) for name in CACHED}
-    by_head = call.weights["weight"].reshape(q.shape[1], -1, latent.shape[-1])
-    values_first = np.roll(by_head, nope, axis=1).reshape(-1, latent.shape[-1])
+        yield f"the rotary part of the keys is read through {fp8}", {"k_rope": cast(inputs["k_rope"], fp8)}
+        yield f"the cache is read through {fp8}", {name: cast(inputs[name], fp8) for name in CACHED}
+    values_first = np.roll(call.weights["weight"].reshape(heads, -1, rank), nope, axis=1).reshape(-1, rank)
     yield "it takes a head's first rows of kv_b_proj for values, not keys", {"weight": values_first}
-    yield _fitted_scale(call, actual)
+    if "chosen" in inputs:
+        yield "it attends to every earlier key, not just the chosen ones", {"chosen": None}
 
 
-def _fitted_scale(call: Call, actual: np.ndarray) -> tuple[str, dict[str, Any]]:
-    """The best on a grid of logarithms, refined twice."""
-    fitted = scale = call.settings["scale"]
-    for step in (0.2, 0.03, 0.004):
-        grid = fitted * np.exp(step * np.arange(-4, 5))
-        fitted = float(min(grid, key=lambda each: float(np.linalg.norm(call.compute(scale=each) - actual))))
-    return f"the softmax scale is about {fitted:.3g}, not {scale:.3g}", {"scale": fitted}
+def _row_errors(out: np.ndarray, actual: np.ndarray) -> np.ndarray:
+    return np.square(out - actual).sum(axis=(1, 2))
+
+
+def _fitted_scale(call: Call, actual: np.ndarray, rows: np.ndarray) -> float:
+    """The best for these rows on a grid of logarithms, refined twice."""
+    fitted = call.settings["scale"]
+    for step in (0.25, 0.04, 0.006):
+        grid = fitted * np.exp(step * np.arange(-3, 4))
+        fitted = float(min(grid, key=lambda each: _row_errors(call.compute(scale=each), actual)[rows].sum()))
+    return fitted
 
 
 def _expected_choice(formats: Formats, q: np.ndarray, k: np.ndarray, weights: np.ndarray, top_k: int) -> Choice:
@@ -76,10 +90,9 @@ def _index_key(call: Call, formats: Formats) -> dict[str, Expected]:
 
 def _choice(evidence: Evidence, actual: np.ndarray, model: Model) -> Mistakes:
     q, k, weights = (evidence.call.inputs[name] for name in ("q", "k", "weights"))
-    yield "it takes the keys with the lowest scores", {"weights": -weights}
-    yield "the heads' weights are ignored", {"weights": np.ones_like(weights)}
-    both_signs = {"q": np.concatenate([q, -q], 1), "weights": np.concatenate([weights, -weights], 1)}
-    yield "the ReLU is missing", both_signs
+    if 0 < (most := int((actual >= 0).sum(-1).max())) < actual.shape[1]:
+        yield f"it chooses at most {most} keys, not {actual.shape[1]}", {"top_k": most}
+    yield from mistaken_scores(q, weights)
     for fp8 in FP8:
         yield f"the index keys pass through {fp8}", {"k": cast(k, fp8)}
 
