@@ -1,7 +1,7 @@
 """From packed codes to a tile of weights, in registers. `ops.quantised` describes the layout."""
 
 # Triton reads annotations as instructions, and its tuples grow at compile time.
-# mypy: disable-error-code="no-untyped-def, assignment, var-annotated"
+# mypy: disable-error-code="no-untyped-def, assignment, var-annotated, misc, annotation-unchecked"
 import triton
 import triton.language as tl
 

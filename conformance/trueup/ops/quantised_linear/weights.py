@@ -16,13 +16,13 @@ def to_words(codes: np.ndarray, bits: int) -> np.ndarray:
     """From uint8 [rows, columns] to int16 [chunks, rows, 32]."""
     fields = 16 // bits
     padded = np.pad(codes, ((0, 0), (0, -codes.shape[1] % (fields * LANES)))).reshape(len(codes), -1, fields, LANES)
-    words = np.bitwise_or.reduce(padded.astype(np.uint16) << np.arange(0, 16, bits, np.uint16)[:, None], axis=2)
+    words = np.bitwise_or.reduce(padded.astype(np.uint16) << np.arange(0, 16, bits, dtype=np.uint16)[:, None], axis=2)
     return np.ascontiguousarray(words.swapaxes(0, 1)).view(np.int16)
 
 
 def to_fields(words: np.ndarray, bits: int) -> np.ndarray:
     """uint8 [rows, chunks, fields, 32]. Flattened, the last three are the columns."""
-    shifted = words.view(np.uint16).swapaxes(0, 1)[:, :, None] >> np.arange(0, 16, bits, np.uint16)[:, None]
+    shifted = words.view(np.uint16).swapaxes(0, 1)[:, :, None] >> np.arange(0, 16, bits, dtype=np.uint16)[:, None]
     return (shifted & (1 << bits) - 1).astype(np.uint8)
 
 

@@ -2,7 +2,7 @@
 
 from functools import cache
 from types import MappingProxyType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -39,7 +39,7 @@ def aligned(weight: QuantisedMatrix) -> bool:
 @cache
 def _chip(device: torch.device) -> tuple[int, int]:
     """Its multiprocessors, and the bytes of shared memory that a program may use."""
-    properties = torch.cuda.get_device_properties(device)
+    properties: Any = torch.cuda.get_device_properties(device)
     return properties.multi_processor_count, properties.shared_memory_per_block_optin
 
 
@@ -91,7 +91,8 @@ def fused(x: Tensor, weight: QuantisedMatrix, bias: Tensor | None, tile: Tile) -
     kernels.quantised_matmul[-(-rows // tile.rows) * -(-tokens // tile.tokens), splits](
         x, weight.words, weight.scales, weight.zeros, bias if splits == 1 else None, parts,
         tokens, rows, weight.columns, x.stride(0), span, weight.encoding, group_of(weight),
-        tile.rows, tile.tokens, tile.ahead, aligned(weight), tile.stages, num_warps=tile.warps, num_stages=tile.stages, **options,
+        tile.rows, tile.tokens, tile.ahead, aligned(weight), tile.stages,
+        num_warps=tile.warps, num_stages=tile.stages, **options,
     )  # fmt: skip
     if splits > 1:
         block = 4096 if interpreter.is_on() else 512
@@ -103,16 +104,9 @@ def through_scratch(x: Tensor, weight: QuantisedMatrix, bias: Tensor | None) -> 
     (chunks, rows, _), height = weight.words.shape, 1024 if interpreter.is_on() else 32
     scratch = x.new_empty(rows, weight.columns)
     load("quantised", x.device).dequantise[chunks, -(-rows // height)](
-        weight.words,
-        weight.scales,
-        weight.zeros,
-        scratch,
-        rows,
-        weight.columns,
-        weight.encoding,
-        group_of(weight),
-        height,
-    )
+        weight.words, weight.scales, weight.zeros, scratch, rows, weight.columns,
+        weight.encoding, group_of(weight), height,
+    )  # fmt: skip
     return functional.linear(x, scratch, bias)
 
 
