@@ -36,7 +36,7 @@ def edit_tensors(folder, **changes):
         ("llama", {"layer_types": ["sliding_attention"] * 2}, "layer_types"),
         ("qwen2", {"use_mrope": True}, "use_mrope"),
         ("llama", {"hidden_act": "relu2"}, 'hidden_act is "relu2"'),
-        ("llama", {"quantization_config": {"quant_method": "bitsandbytes"}}, "quant_method.*quantization_config"),
+        ("llama", {"quantization_config": {"quant_method": "fp8", "fmt": "e5m2"}}, "fmt.*quantization_config"),
         ("llama", {"sliding_window": 16}, "sliding_window.*not implemented"),
         ("llama", {"rms_norm_eps": "1e-5"}, "rms_norm_eps.*positive number"),
         ("llama", {"num_key_value_heads": 3}, "divisor"),
