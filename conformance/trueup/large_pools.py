@@ -8,7 +8,7 @@ import mmap
 from collections.abc import Callable
 from copy import copy
 from math import prod
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -16,12 +16,12 @@ from torch import Tensor
 
 from trueup.contract import Problem
 
-CACHES = ("k_cache", "v_cache")
 COPYABLE = 1 << 26  # elements; a kernel may convert a whole pool of this size and still be checked
 PROBE = 1 << 24
 
 
 class PooledProblem(Problem):
+    POOLS: ClassVar[tuple[str, ...]] = ("k_cache", "v_cache")
     first_page: int  # of those in use
     page_elements: int
 
@@ -38,7 +38,7 @@ class PooledProblem(Problem):
         return cache
 
     def watched(self, name: str, tensor: Tensor) -> Tensor:
-        return tensor[self.first_page :] if name in CACHES else tensor
+        return tensor[self.first_page :] if name in self.POOLS else tensor
 
     def obstacle(self, device: str, call: Callable[[dict[str, Any]], object]) -> str | None:
         if device != "cpu" or self.first_page * self.page_elements <= COPYABLE:
@@ -46,7 +46,7 @@ class PooledProblem(Problem):
         probe = copy(self)
         probe.first_page = PROBE // self.page_elements + 1
         call(arguments := probe.arguments(device))
-        if any(_touched_share(arguments[name][: probe.first_page]) > 0.6 for name in CACHES):
+        if any(_touched_share(arguments[name][: probe.first_page]) > 0.6 for name in self.POOLS):
             return "the kernel touches the whole pool, so a pool this large would exhaust memory"
         return None
 

@@ -3,6 +3,7 @@
 from trueup_engine.cache.integrity import CacheCorrupt
 from trueup_engine.engine import Engine
 from trueup_engine.errors import BadCheckpoint, BadOption, BadRequest, EngineError, RankFailed, Unsupported
+from trueup_engine.images import Image, ImagePrompt
 from trueup_engine.parallel.pool import RankPool
 from trueup_engine.params import SamplingParams
 from trueup_engine.request import Completion, Update
@@ -16,6 +17,8 @@ __all__ = [
     "Completion",
     "Engine",
     "EngineError",
+    "Image",
+    "ImagePrompt",
     "OpRecord",
     "RankFailed",
     "RankPool",

@@ -19,6 +19,7 @@ from trueup_engine.cache.manager import CacheManager
 from trueup_engine.checkpoint import locate, read_json
 from trueup_engine.errors import BadCheckpoint, BadOption, BadRequest, EngineError
 from trueup_engine.families import parse_config
+from trueup_engine.images import ImagePrompt
 from trueup_engine.intake import Intake, Prompt
 from trueup_engine.lanes import Lanes, Stats
 from trueup_engine.layout import Layout
@@ -88,13 +89,14 @@ class Engine:
         self.spec = parse_config(config)
         require_fit(self.layout, self.spec)
         if deterministic:
-            options.require_batch_invariant(self.spec, self.layout)
+            options.require_batch_invariant(self.spec)
         saved_dtype = config.get("dtype") or config.get("torch_dtype") or "bf16"
         self.dtype = options.choose_dtype(dtype or (saved_dtype if on_gpu else "fp32"))
         self.kv_dtype = options.choose_dtype(kv_dtype or self.dtype, for_cache=True)
         self.folder = locate(path, weights=True)
         self.intake = Intake(self.folder, self.spec)
         self.trace = trace
+        self.rank_timeout = rank_timeout  # both may be changed between steps
         self.overlap = backends[1].plans_ahead  # with graphs, on a single rank; may be changed between steps
 
         step_tokens = step_tokens or (8192 if on_gpu else 1024)
@@ -152,14 +154,18 @@ class Engine:
         """The ids that `generate` would start from."""
         return self.intake.tokenize(prompt)
 
-    def chat_prompt(self, messages: Sequence[Mapping[str, Any]]) -> list[int]:
+    def chat_prompt(self, messages: Sequence[Mapping[str, Any]]) -> list[int] | ImagePrompt:
         """The prompt for a conversation of {"role": ..., "content": ...} messages."""
         return self.intake.chat(messages)
 
-    def submit(self, prompt: Prompt, params: SamplingParams = _DEFAULTS, **changes: Any) -> int:
-        """Queue a request, and return its id. Its updates come from `step`."""
+    def submit(
+        self, prompt: Prompt, params: SamplingParams = _DEFAULTS, *, lane: int | None = None, **changes: Any
+    ) -> int:
+        """Queue a request, and return its id. Its updates come from `step`. `lane` chooses its attention group."""
+        if lane is not None and (type(lane) is not int or not 0 <= lane < len(self.lanes)):
+            raise BadRequest(f"lane must be from 0 to {len(self.lanes) - 1} in layout {self.layout}, not {lane!r}")
         request = self._request(prompt, params, changes)
-        self.lanes.add(request)
+        (self.lanes if lane is None else self.lanes[lane]).add(request)
         return request.id
 
     @property
@@ -294,7 +300,11 @@ class Engine:
         if not self.lanes.busy:
             return
         loop, trace = self._loop, Trace(self.trace) if callable(self.trace) else self.trace
-        updates = loop.advance(trace, overlap=self.overlap) if isinstance(loop, Solo) else loop.advance(trace)
+        updates = (
+            loop.advance(trace, overlap=self.overlap)
+            if isinstance(loop, Solo)
+            else loop.advance(trace, self.rank_timeout)
+        )
         self._steps += 1
         for update in updates:
             self._inboxes.get(update.request_id, self._outbox).append(update)

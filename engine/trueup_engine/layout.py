@@ -49,7 +49,7 @@ class Layout:
             self.require(self.tp % (getattr(self, axis) or 1) == 0, f"{axis} must divide tp")
         self.require(self.ranks <= MOST_RANKS, f"tp x pp must be at most {MOST_RANKS}")
         self.require(self.ep > 1 or not (self.redundant or self.rebalance), "redundant and rebalance need ep above 1")
-        self.require(self.tp > 1 or self.overlap == "off", "overlap hides communication, so it needs tp above 1")
+        self.require(self.ranks > 1 or self.overlap == "off", "overlap hides communication, so it needs several ranks")
 
     def require(self, holds: object, rule: str) -> None:
         if not holds:

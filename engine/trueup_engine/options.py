@@ -11,7 +11,6 @@ from trueup_engine.backends import default_backend, load_backend
 from trueup_engine.backends.base import Backend
 from trueup_engine.backends.function import FunctionBackend
 from trueup_engine.errors import BadOption, Unsupported
-from trueup_engine.layout import Layout
 from trueup_engine.spec import ModelSpec
 
 BackendChoice = str | Backend | Callable[..., Any] | None
@@ -100,9 +99,7 @@ def require_seconds(**times: Any) -> None:
             raise BadOption(f"{name} must be a positive number of seconds, up to a million, not {seconds!r}")
 
 
-def require_batch_invariant(model: ModelSpec, layout: Layout) -> None:
-    if layout.tp > 1:
-        raise Unsupported("deterministic mode needs tp=1: the order of a sum over ranks depends on its length")
+def require_batch_invariant(model: ModelSpec) -> None:
     if model.quantisation:
         raise Unsupported("deterministic mode is not implemented for quantised weights")
     for index, layer in enumerate(model.layers):

@@ -78,6 +78,10 @@ class Recorder:
         other._rows = rows
         return other
 
+    def at(self, row: int) -> "Recorder":
+        """For tensors whose one row belongs with this one."""
+        return self.on(self._rows[row : row + 1])
+
     def __call__(
         self,
         layer: int | None,

@@ -20,7 +20,8 @@ def command(
     backend: Annotated[
         str | None, Option(help="A backend's name, or an attention kernel as FILE.py:FUNC or module:FUNC.")
     ] = None,
-    layout: Annotated[str | None, Option(help="The parallel layout, such as tp=1.")] = None,
+    layout: Annotated[str | None, Option(help="The parallel layout, such as tp=4,dp=2.")] = None,
+    loads: Annotated[str, Option(help="Requests for each attention group, such as 0,1,6. [default: routed]")] = "",
     page_size: Annotated[
         int | None, Option(min=1, max=4096, help="Tokens per page. [default: 16, or what the backend prefers]")
     ] = None,
@@ -59,6 +60,7 @@ def command(
             kv_dtype=kv_dtype,
             backend=backend,
             layout=layout,
+            loads=loads,
             page_size=page_size,
             tokens=tokens,
             seed=seed,

@@ -149,7 +149,7 @@ class StoredProblem(Problem):
 
     def comparable(self, outputs: Outputs) -> Outputs:
         """In the shapes of the answers."""
-        if self.golden.case.id.startswith("moe_route:"):  # experts come in any order, and are stored by their ids
+        if self.golden.case.id.startswith(("moe_route:", "index_topk:")):  # in any order, and stored by their ids
             order = outputs["ids"].argsort()
             return {name: np.take_along_axis(each, order, 1) for name, each in outputs.items()}
         if self.golden.case.rule != COUNTS:

@@ -31,6 +31,7 @@ class Lab:
         self.explained: defaultdict[Subject, dict[Failure, Finding]] = defaultdict(dict)
         self._worker: Worker | None = None
         self._process: tuple[str, Isolated] | None = None
+        self._keeps_ranks = False
 
     def run(self, item: pytest.Item, job: Job, work: Callable[[Result, str], None]) -> None:
         """`work` fills in the result, given the device to use. The pytest item then passes, fails or skips with it."""
@@ -85,12 +86,18 @@ class Lab:
         return self._worker
 
     def isolated(self, result: Result, device: str, function: str, *arguments: Any, timeout: float = 900) -> Any:
-        """Calls `module:function` in a process prepared for the device. If that dies, it fails the result: None."""
+        """Calls `module:function` in a process prepared for the device. If that dies, it fails the result: None.
+
+        `.method` calls that of the process's `LayoutChecks`, which keeps ranks from one job to the next.
+        """
         try:
             if self._process is None or self._process[0] != device:
                 self.close()
                 self._process = device, Isolated()
                 self._process[1].call("trueup.hardware:prepare_process", device, timeout=LOAD_SECONDS)
+            if function.startswith(".") and not self._keeps_ranks:
+                self._process[1].call("trueup.layouts.checking:LayoutChecks", timeout=LOAD_SECONDS, keep=True)
+                self._keeps_ranks = True
             return self._process[1].call(function, *arguments, timeout=timeout)
         except Died as death:
             self.close()
@@ -106,6 +113,7 @@ class Lab:
         if self._process:
             self._process[1].close()
         self._worker = self._process = None
+        self._keeps_ranks = False
 
 
 def _failure_text(result: Result) -> str:

@@ -23,7 +23,7 @@ def jobs(cells: Iterable[Cell], settings: Settings) -> Iterator[Job]:
         for op in ["attention"] if ":" in cell.target else operation_names():
             if cell.layout == SINGLE_RANK and (cell.dtype != "fp8" or load_operation(op).fp8_parameters):
                 yield Job(cell, SUITE, op)
-        if ":" not in cell.target:
+        if ":" not in cell.target and (cell.layout == SINGLE_RANK or settings.thorough):
             yield from (Job(cell, SUITE, family) for family in FAMILIES)
 
 

@@ -1,7 +1,9 @@
 """Starts the engine, and sends it the workload."""
 
+import re
 from collections.abc import Callable, Generator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import count, islice
 from pathlib import Path
 from typing import Any
 
@@ -17,13 +19,18 @@ from trueup.harness.targets import load_target, named_options
 from trueup.ops import load_operation
 from trueup.precision import Precision, parse_precision
 from trueup.stand_in import backend_on, stands_in
+from trueup.verifying.images import engine_prompt, image_requests
+from trueup.verifying.kept_ranks import KeptRanks
 from trueup.verifying.plan import Plan, Stage
 from trueup.verifying.workload import LEAST_TOKENS, Request, Transcript, design, step_tokens
 from trueup_engine import Completion, Engine, Unsupported
 from trueup_engine.backends import backend_names
+from trueup_engine.layout import Layout
 from trueup_engine.options import choose_backends, choose_device
+from trueup_engine.parallel.crews import under_torchrun
 
 MOST_TOKENS = 32_768
+MOST_LOAD = 64
 _ROOM = 16  # of the context, for decoding
 
 
@@ -35,6 +42,7 @@ class Driver:
     precision: Precision
     make_engine: Callable[..., Engine]
     page_size: int
+    lanes: tuple[int | None, ...] = ()  # of each request, if the plan has loads
 
     @classmethod
     def of(cls, plan: Plan, model: str | Path, make_engine: Callable[..., Engine]) -> "Driver":
@@ -56,7 +64,9 @@ class Driver:
         function = load_target(Subject(backend)) if backend in backend_names() else backend
         page_size = plan.page_size or choose_backends(backend, choose_device(plan.device))[0].preferred_page_size
         declared = parse_precision(plan.precision) | parse_precision(getattr(function, "precision", ()))
-        return cls(plan, model, backend, declared, make_engine, page_size)
+        if (ranks := Layout.parse(plan.layout).ranks) > 1 and make_engine is Engine and not under_torchrun():
+            make_engine = KeptRanks(ranks).engine
+        return cls(plan, model, backend, declared, make_engine, page_size, _lanes(plan))
 
     @property
     def _longest(self) -> int:
@@ -67,6 +77,7 @@ class Driver:
         dtype, kv_dtype = (name and canonical(name) for name in (dtype, kv_dtype))
         if dtype in ("fp8", *FP8):
             dtype, kv_dtype = "bf16", kv_dtype or dtype
+        room = self._longest + 10 * max(self.page_size, _ROOM)
         try:
             engine = self.make_engine(
                 self.model,
@@ -76,15 +87,13 @@ class Driver:
                 backend=self.backend,
                 layout=plan.layout,
                 page_size=self.page_size,
-                pool_tokens=self._longest + 10 * max(self.page_size, _ROOM),  # so that nobody is preempted
+                pool_tokens=room * (1 + len(self.lanes) // 3),  # so that nobody is preempted
                 step_tokens=step_tokens(self._longest),
                 graphs=plan.device == "cpu" or None,  # on a GPU they are on if the backend can be captured
             )
         except (Unsupported, torch.OutOfMemoryError) as error:
             raise Declined(str(error)) from None
-        if (
-            engine.fallbacks and len(engine.fallbacks) == engine.spec.attention_layers
-        ):  # a pass would then be the torch backend's
+        if 0 < len(engine.fallbacks) == engine.spec.attention_layers:  # a pass would then be the torch backend's
             engine.close()
             raise Declined(f"backend {plan.backend} can run no layer: {next(iter(engine.fallbacks.values()))}")
         return engine
@@ -106,7 +115,15 @@ class Driver:
         codec = engine.intake.codec
         encode = (lambda text: codec.tokenizer.encode(text).ids) if codec else None
         draws = Draws(self.plan.seed, activity)
-        return design(engine.spec.vocab_size, encode, self.longest_prompt(engine), self.page_size, draws, engine.spec)
+        sizes = engine.spec.vocab_size, encode, self.longest_prompt(engine), self.page_size
+
+        def designed() -> tuple[Request, ...]:
+            return design(*sizes, draws, engine.spec) + image_requests(engine.spec, *sizes[2:], draws)
+
+        if not self.lanes:
+            return designed()
+        rounds = (replace(each, name=f"{each.name} of round {turn}") for turn in count() for each in designed())
+        return tuple(islice(rounds, len(self.lanes)))
 
     def send(self, engine: Engine, activity: str) -> Generator[Stage, None, dict[int, Transcript]]:
         """By request id. Yields before each step. Raises `Declined` or `Breach` if a step raises."""
@@ -114,7 +131,9 @@ class Driver:
         # Vendor libraries compile for minutes on a first call.
         patience = max(30.0, 5.0 * len(engine.spec.layers)) if engine.device.type == "cpu" else 300.0
         engine.evict()
-        names: dict[int, str] = {}
+        if engine.layout.ranks > 1:  # the engine can say which rank has stalled, so it must give up first
+            engine.rank_timeout, patience = patience * engine.layout.ranks, (patience + 10) * engine.layout.ranks
+        sent: dict[int, Request] = {}
         done: dict[int, Completion] = {}
         most_steps = sum(request.arrival + len(request.prompt) + request.new_tokens for request in requests)
         for step in range(most_steps):
@@ -122,17 +141,32 @@ class Driver:
                 if request.arrival == step:
                     settings: dict[str, Any] = {"max_tokens": request.new_tokens, "logits_from": request.scored_from}
                     settings |= {"temperature": 1.0, "seed": self.plan.seed % 2**32 << 8 | index, "ignore_eos": True}
-                    names[engine.submit(request.prompt, **settings)] = request.name
+                    settings |= {"lane": self.lanes[index]} if self.lanes else {}
+                    sent[engine.submit(engine_prompt(request.prompt, request.images), **settings)] = request
             yield Stage(f"step {step} of {activity}", patience)
             with contract_errors():
                 done |= {update.request_id: update.completion for update in engine.step() if update.completion}
             if len(done) == len(requests):
-                return {key: _transcript(name, done[key]) for key, name in names.items()}
+                return {key: _transcript(request, done[key]) for key, request in sent.items()}
         raise Breach("hang", f"has not finished {len(requests)} short requests after {most_steps} steps")
 
 
-def _transcript(name: str, completion: Completion) -> Transcript:
+def _lanes(plan: Plan) -> tuple[int, ...]:
+    if not plan.loads:
+        return ()
+    groups, loads = Layout.parse(plan.layout).dp, re.split(r"\s*,\s*", plan.loads.strip())
+    if (
+        len(loads) != groups
+        or not all(re.fullmatch("[0-9]{1,2}", load) for load in loads)
+        or not 0 < sum(map(int, loads)) <= MOST_LOAD
+    ):
+        raise CannotRun(f"loads needs a count for each of the {groups} attention groups, with 1 to {MOST_LOAD} in all")
+    return tuple(lane for lane, load in enumerate(loads) for _ in range(int(load)))
+
+
+def _transcript(request: Request, completion: Completion) -> Transcript:
     assert completion.logits is not None
     prompt, output = completion.prompt_token_ids, completion.token_ids
     fed = output if completion.finish_reason == "error" else output[:-1]
-    return Transcript(name, prompt + fed, completion.logits.numpy(), len(prompt), completion.cached_tokens)
+    logits = completion.logits.numpy()
+    return Transcript(request.name, prompt + fed, logits, len(prompt), completion.cached_tokens, images=request.images)

@@ -59,7 +59,8 @@ class Inspection:
         self._columns: Counter[tuple[int, Place]] = Counter()  # of a fused result, those judged so far
         self._first: tuple[tuple[int, int], Place, Evidence, Conflict] | None = None  # its rank comes first
         observers = [partial(self._observe, request) for request in transcripts]
-        model.logits_of_each([each.tokens for each in transcripts.values()], observers)
+        sent = transcripts.values()
+        model.logits_of_each([each.tokens for each in sent], observers, [each.images for each in sent])
 
     def records(self) -> list[Record]:
         return [
@@ -194,6 +195,11 @@ def _worst_value(evidence: Evidence, actual: np.ndarray) -> str:
     call, expected, transcript = evidence.call, evidence.expected, evidence.transcript
     used = expected.used(actual)
     row = int((used > 1).reshape(len(used), -1).any(axis=1).argmax())
+    place = transcript.place(len(transcript.tokens) - len(used) + row)
+    if call.kind != "cache_write" and kind_of(call).discrete:
+        got, right = (set(map(int, each[row])) for each in (actual, expected.value))
+        extra, lost = (", ".join(map(str, sorted(ids)[:8])) or "nothing" for ids in (got - right, right - got))
+        return f"At {place}, it chooses {extra} in place of {lost}"
     *heads, channel = map(int, np.unravel_index(used[row].argmax(), used[row].shape))
     at = (row, *heads, channel)
     element = "".join(f"head {head}, " for head in heads) + f"channel {channel + (call.columns or slice(0, 0)).start}"
@@ -203,6 +209,6 @@ def _worst_value(evidence: Evidence, actual: np.ndarray) -> str:
     allowed = LIMIT * expected.spread[at]
     rounding = f"rounding explains {allowed:.2g}" if allowed > 1e-25 else "it must be exact"
     return (
-        f"At {transcript.place(len(transcript.tokens) - len(used) + row)}, {element} of {tensor} is {actual[at]:.5g},"
+        f"At {place}, {element} of {tensor} is {actual[at]:.5g},"
         f" not {expected.value[at]:.5g}: off by {abs(actual[at] - expected.value[at]):.2g}, where {rounding}"
     )

@@ -24,6 +24,7 @@ class Plan:
     tokens: int = 160  # of the longest prompt
     seed: int = 0
     precision: str = ""  # besides what the attention function itself declares
+    loads: str = ""  # requests for each attention group, as in "0,1,6"; if empty, the engine routes the usual ones
     directory: str = field(default_factory=lambda: str(Path.cwd()))  # where relative paths start
 
     def blank_result(self) -> Result:

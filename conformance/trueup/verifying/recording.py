@@ -63,21 +63,22 @@ class Recording:
         )
         decodes = [bool((step.get_tensor("q_lens") <= 1).all()) for step in steps]
         self._decodes = np.repeat(decodes, list(map(len, owners)))
+        self._lanes = np.repeat([lane for _, lane in sorted(lanes)], list(map(len, owners)))
         self._scored_rows = {key: scored[self._owners[scored] == key] for key in transcripts}
         self._rows: dict[int, np.ndarray] = {}
         for key, transcript in transcripts.items():
             own, uncached = np.flatnonzero(self._owners == key), len(transcript.tokens) - transcript.cached
             if len(own) != uncached or len(self._scored_rows[key]) != len(transcript.logits):
                 raise Misscheduled(f"{transcript.name} has {uncached} tokens to compute, but the steps ran {len(own)}")
-            self._rows[key] = np.concatenate([self._cached_rows(transcript, transcripts), own])
+            self._rows[key] = np.concatenate([self._cached_rows(transcript, own[0], transcripts), own])
 
-    def _cached_rows(self, transcript: Transcript, transcripts: Mapping[int, Transcript]) -> np.ndarray:
-        """A prefix hit stands for the rows of an earlier request with the same tokens."""
+    def _cached_rows(self, transcript: Transcript, row: int, transcripts: Mapping[int, Transcript]) -> np.ndarray:
+        """A prefix hit stands for the rows of an earlier request with the same tokens, in the lane of `row`."""
         prefix = transcript.tokens[: transcript.cached]
         if not prefix:
             return np.empty(0, np.int64)
         for key, rows in self._rows.items():
-            if transcripts[key].tokens[: len(prefix)] == prefix:
+            if transcripts[key].tokens[: len(prefix)] == prefix and self._lanes[rows[-1]] == self._lanes[row]:
                 return rows[: len(prefix)]
         raise Misscheduled(f"{transcript.name} got {len(prefix)} cached tokens that no earlier request began with")
 

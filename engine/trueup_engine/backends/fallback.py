@@ -1,7 +1,7 @@
 """The layers that a backend declines run on the torch backend."""
 
-from collections.abc import Iterable, Mapping, Sequence
-from itertools import chain
+from collections.abc import Mapping, Sequence
+from functools import cache
 from typing import Any
 
 from torch import Tensor
@@ -13,16 +13,16 @@ from trueup_engine.backends.portable import TorchBackend
 class WithFallback(Backend):
     """Not capturable, because the torch backend is not."""
 
-    def __init__(self, preferred: Backend, specs: Iterable[AttentionSpec]) -> None:
+    def __init__(self, preferred: Backend) -> None:
         self.name, self.ops = preferred.name, preferred.ops
         self._spare = TorchBackend()
-        self._chosen = {spec: self._spare if preferred.unsupported(spec) else preferred for spec in specs}
+        self._choose = cache(lambda spec: self._spare if preferred.unsupported(spec) else preferred)
 
     def unsupported(self, spec: AttentionSpec) -> list[str]:
         return self._spare.unsupported(spec)
 
     def plan(self, spec: AttentionSpec, batch: Ragged, buffers: Buffers) -> tuple[Backend, Any]:
-        return self._chosen[spec], self._chosen[spec].plan(spec, batch, buffers)
+        return self._choose(spec), self._choose(spec).plan(spec, batch, buffers)
 
     def run(self, plan: tuple[Backend, Any], *tensors: Any, **named: Any) -> tuple[Tensor, Tensor | None]:
         return plan[0].run(plan[1], *tensors, **named)
@@ -34,7 +34,7 @@ def cover(backend: Backend, specs: Mapping[int, Sequence[AttentionSpec]]) -> tup
     declined = {layer: "; ".join(dict.fromkeys(why)) for layer, why in reasons.items() if why}
     if declined and len(declined) == len(specs):
         return TorchBackend(), declined  # its other operations may not work here either
-    return WithFallback(backend, chain(*specs.values())) if declined else backend, declined
+    return WithFallback(backend) if declined else backend, declined
 
 
 def describe_fallback(name: str, declined: Mapping[int, str], layer_count: int) -> str:

@@ -18,6 +18,7 @@ from trueup_engine.parallel.journal import END, Collective, disagreement, read_j
 from trueup_engine.parallel.member import Member, placed
 from trueup_engine.parallel.pool import RankPool
 from trueup_engine.parallel.stage import Reply, Stage, Task
+from trueup_engine.parallel.wire import packed
 from trueup_engine.rank import Setup
 
 _LOOK = 0.2  # seconds between looks at the journals
@@ -30,6 +31,7 @@ class Crew(ABC):
 
     failure: RankFailed | None = None
     transport: str | None
+    timeout: float  # for an answer; under torchrun only the first one counts
 
     @abstractmethod
     def call(self, method: str, *arguments: Any) -> list[Any]:
@@ -74,14 +76,14 @@ class Children(Crew):
     def __init__(self, setup: Setup, pool: RankPool | None, timeout: float, kind: type[Stage]) -> None:
         count = setup.layout.ranks
         try:
-            pickle.dumps(setup.backend)
+            packed(setup.backend)
         except (pickle.PicklingError, AttributeError, TypeError) as error:
             raise BadOption(
                 f"with several ranks, the backend must be a name or be importable by each: {error}"
             ) from None
         if pool and (pool.in_use or not pool.alive or pool.size < count):
             raise BadOption(f"layout {setup.layout} needs a live pool of {count} ranks that no other engine is using")
-        self._pool, self._own_pool, self._timeout = pool or RankPool(count), pool is None, timeout
+        self._pool, self._own_pool, self.timeout = pool or RankPool(count), pool is None, timeout
         self._pool.in_use = True
         self._folder = tempfile.TemporaryDirectory(prefix="trueup-ranks-")
         self._answers: list[deque[Any]] = [deque() for _ in range(count)]
@@ -92,7 +94,7 @@ class Children(Crew):
         try:
             # The transport's own timeout is later than ours, which can tell who is to blame.
             shared = Path(self._folder.name), 2 * max(timeout, _START), kind
-            self._ask([pickle.dumps(("join", (each, rank, *shared), {})) for rank, each in enumerate(setups)])
+            self._ask([packed(("join", (each, rank, *shared), {})) for rank, each in enumerate(setups)])
             self._await(max(timeout, _START))
             self.call("load")
         except BaseException:
@@ -100,27 +102,29 @@ class Children(Crew):
             raise
 
     def call(self, method: str, *arguments: Any, **named: Any) -> list[Any]:
-        self._ask([pickle.dumps((method, arguments, named))] * len(self._answers))
-        return self._await(_LOAD if method == "load" else self._timeout)
+        self._ask([packed((method, arguments, named))] * len(self._answers))
+        return self._await(_LOAD if method == "load" else self.timeout)
 
     def launch(self, task: Task) -> None:
-        self._ask([pickle.dumps(("run", (task,), {}))] * len(self._answers), task.index)
+        self._ask([packed(("run", (task,), {}))] * len(self._answers), task.index)
 
     def collect(self) -> list[Reply]:
-        return self._await(self._timeout)
+        return self._await(self.timeout)
 
     def close(self) -> None:
         if not self._open:
             return
         self._open = False
-        if self._own_pool or self.failure or None in self._asked:
-            self._pool.close()
-        else:
-            while self._asked:
-                self.collect()
-            self.call("leave", everything=True)
-        self._pool.in_use = False
-        self._folder.cleanup()
+        try:
+            if not (self._own_pool or self.failure or None in self._asked):
+                while self._asked:
+                    self.collect()
+                self.call("leave", everything=True)
+                self._pool.in_use = False
+        finally:
+            if self._pool.in_use:
+                self._pool.close()
+            self._folder.cleanup()
 
     def _ask(self, messages: Sequence[bytes], task: int | None = None) -> None:
         self.require_alive()
@@ -229,9 +233,9 @@ class Peers(Crew):
     def _shared(self, work: Any, answer: Any) -> list[Any]:
         pairs: list[Any] = [None] * distributed.get_world_size()
         try:
-            distributed.all_gather_object(pairs, (work, answer), self._control)
+            distributed.all_gather_object(pairs, (work, packed(answer)), self._control)
         except RuntimeError as error:
             self.fail(f"another rank has died or stalled: {error}")
         if any(each != work for each, _ in pairs):
             self.fail("the ranks were given different requests: under torchrun, all must make the same calls")
-        return self.checked([answer for _, answer in pairs])
+        return self.checked([pickle.loads(answer) for _, answer in pairs])

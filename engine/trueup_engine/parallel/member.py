@@ -21,6 +21,7 @@ from trueup_engine.options import device_count
 from trueup_engine.parallel.journal import Journal
 from trueup_engine.parallel.links import Link
 from trueup_engine.parallel.stage import Stage
+from trueup_engine.parallel.wire import packed
 from trueup_engine.rank import Setup
 
 
@@ -51,6 +52,8 @@ class Member:
             torch.set_num_threads(
                 max(1, int(os.environ.get("OMP_NUM_THREADS") or len(os.sched_getaffinity(0))) // ranks)
             )
+            if ranks > len(os.sched_getaffinity(0)):  # a woken thread must not displace one that holds gloo's lock
+                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
             store = distributed.FileStore(str(folder / "store"), ranks)
             distributed.init_process_group(setup.transport, store=store, rank=rank, world_size=ranks, timeout=patience)
         elif not distributed.is_initialized():
@@ -63,7 +66,8 @@ class Member:
             if own not in links:
                 made = {members: distributed.new_group(members, patience, setup.transport) for members in groups}
                 self._groups.append(made[own])
-                links[own] = Link(own, rank, made[own], journal, by_host=setup.transport == "gloo")
+                manner = {"by_host": setup.transport == "gloo", "ordered": setup.deterministic}
+                links[own] = Link(own, rank, made[own], journal, **manner)
             return links[own]
 
         self._parts = kind, setup, Mesh.of(setup.layout, rank, len(parse_config(setup.config).layers), connect), journal
@@ -108,4 +112,4 @@ def serve(connection: Connection) -> None:
         except EOFError:
             os._exit(0)
         method, arguments, named = pickle.loads(message)
-        connection.send_bytes(pickle.dumps(member.answer(method, *arguments, **named)))
+        connection.send_bytes(packed(member.answer(method, *arguments, **named)))

@@ -22,8 +22,9 @@ class Pipeline:
         self.rebalance = False  # with the next task
         self._launched = 0
 
-    def advance(self, trace: Trace | None) -> list[Update]:
+    def advance(self, trace: Trace | None, timeout: float) -> list[Update]:
         self.crew.require_alive()
+        self.crew.timeout = timeout
         while len(self.flying) < self.layout.pp and self._launch(trace):
             pass
         return self._land(trace) if self.flying else []
@@ -54,12 +55,6 @@ class Pipeline:
     def _land(self, trace: Trace | None) -> list[Update]:
         replies, layout = self.crew.collect(), self.layout
         task = self.flying.popleft()
-        updates = []
-        for lane, step, reply in zip(self.lanes, task.steps, replies[-layout.tp :: layout.lane_size], strict=True):
-            assert reply.outcomes is not None
-            for request_id in reply.overflowed & lane.running.keys():
-                lane.cache.spoil(lane.running[request_id])
-            updates += lane.commit(step, reply.outcomes)
         for rank, reply in enumerate(replies):
             self.sent_bytes[rank] += sum(call.sent_bytes for call in reply.calls)
             self.placements |= reply.placements
@@ -68,4 +63,10 @@ class Pipeline:
                 trace.callback(
                     StepTrace(task.index, rank, task.steps[lane_index], reply.records, lane_index, reply.calls)
                 )
+        updates = []
+        for lane, step, reply in zip(self.lanes, task.steps, replies[-layout.tp :: layout.lane_size], strict=True):
+            assert reply.outcomes is not None
+            for request_id in reply.overflowed & lane.running.keys():
+                lane.cache.spoil(lane.running[request_id])
+            updates += lane.commit(step, reply.outcomes)
         return updates

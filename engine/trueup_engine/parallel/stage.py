@@ -88,7 +88,7 @@ class Stage(Rank):
         mesh, batches = self.mesh, self.batches(steps)
         shape = self.replay.shape([step for batch in batches for step in batch]) if self.replay else None
         padded = [[step.pad(*shape) if shape else step for step in batch] for batch in batches]
-        spreads = [Spread.of(mesh, [step.rows for step in batch]) for batch in padded]
+        spreads = [self.spread([step.rows for step in batch]) for batch in padded]
         own = [window.stop - window.start for window in (spread.window(ALONE) for spread in spreads)]
         received = [None] * len(batches) if mesh.first else self._receive(sum(own), static=bool(shape)).split(own)
         recorders = _recorders(record, batches, spreads) if record else None
@@ -113,6 +113,9 @@ class Stage(Rank):
             return out
         parts = out.split([spread.lengths[mesh.lane] for spread in spreads])
         return torch.cat([part[: batch[mesh.lane].rows] for part, batch in zip(parts, batches, strict=True)])
+
+    def spread(self, rows: Sequence[int]) -> Spread:
+        return Spread.of(self.mesh, rows)
 
     def batches(self, steps: Sequence[Step]) -> list[Sequence[Step]]:
         """The lanes' steps, or with overlap their first halves and their second."""

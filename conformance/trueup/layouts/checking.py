@@ -1,0 +1,33 @@
+"""`trueup verify` on kept ranks, for given plans and for drawn ones."""
+
+from dataclasses import replace
+
+from trueup.harness.sampling import sample
+from trueup.layouts import MOST_RANKS
+from trueup.layouts.strategy import plans, simpler, why_not
+from trueup.results import Result
+from trueup.verifying.checks import verify_here
+from trueup.verifying.kept_ranks import KeptRanks
+from trueup.verifying.plan import TINY, Plan
+
+
+class LayoutChecks:
+    def __init__(self) -> None:
+        self._ranks = KeptRanks(MOST_RANKS)
+
+    def verify(self, plan: Plan) -> Result:
+        if rule := why_not(plan.model.removeprefix(TINY), str(plan.layout)):
+            return replace(plan.blank_result(), reason=rule)
+        return verify_here(plan, self._ranks.engine)
+
+    def draw(self, base: Plan, count: int) -> list[Plan]:
+        """Hypothesis often varies one field of an earlier example, so a few are taken far apart."""
+        drawn = sample(plans(base), base.seed)
+        return drawn[:: max(1, len(drawn) // count)][:count]
+
+    def shrink(self, plan: Plan, result: Result) -> tuple[Plan, Result]:
+        """The simplest plan that still fails."""
+        for candidate in simpler(plan):
+            if (found := self.verify(candidate)).findings:
+                return self.shrink(candidate, found)
+        return plan, result
