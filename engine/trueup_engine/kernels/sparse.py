@@ -6,7 +6,6 @@ import triton
 import triton.language as tl
 
 from trueup_engine.kernels.attention import LOG2E
-from trueup_engine.kernels.dependence import prefetch
 from trueup_engine.kernels.head_parts import accumulate, load_parts, products, scaled, store_parts, zero_parts
 from trueup_engine.kernels.partials import LOWEST
 
@@ -51,7 +50,7 @@ def attend_chosen(
     q, kv_cache, page_table, requests, chosen, kv_scale, out, partial_out, partial_lse,
     page_stride, slot_stride, table_stride, heads, top_k, span, scale,
     DK: tl.constexpr, DV: tl.constexpr, PAGE_SIZE: tl.constexpr,
-    HEADS: tl.constexpr, KEYS: tl.constexpr, PART: tl.constexpr, APART: tl.constexpr, AHEAD: tl.constexpr,  # `Tiling`
+    HEADS: tl.constexpr, KEYS: tl.constexpr, PART: tl.constexpr, APART: tl.constexpr,  # as in `Tiling`
 ):  # fmt: skip
     """Some heads of one token, over `span` of its places. With several spans, each leaves a partial result."""
     groups, split, splits = tl.cdiv(heads, HEADS), tl.program_id(1), tl.num_programs(1)
@@ -72,19 +71,11 @@ def attend_chosen(
     factor, row = scale * gain * LOG2E, token * heads + tl.minimum(head, heads - 1)
     queries = load_parts(q + row * DK, 1, DK, PART, q.dtype.element_ty)
     peak, total, sums = tl.full([HEADS], LOWEST, tl.float32), tl.zeros([HEADS], tl.float32), zero_parts(HEADS, DV, PART)
-    if AHEAD:
-        later = KEYS + tl.arange(0, 4 * KEYS) // 4  # four threads to a key
-        coming = tl.load(own + start + later, mask=start + later < stop, other=-1)
     for block in range(start, stop, KEYS):
         place = block + tl.arange(0, KEYS)
         key = tl.load(own + place, mask=place < stop, other=-1)
         rows = _key_rows(kv_cache, pages, tl.where(key < 0, spare, key), page_stride, slot_stride, PAGE_SIZE)
         keys = load_parts(rows, 1, DK, PART, q.dtype.element_ty)
-        if AHEAD:
-            ahead = _key_rows(kv_cache, pages, tl.where(coming < 0, spare, coming), page_stride, slot_stride, PAGE_SIZE)
-            for first in tl.static_range(0, DK, 256):
-                prefetch(ahead + tl.minimum(first + tl.arange(0, 4 * KEYS) % 4 * 64, DK - 1))
-            coming = tl.load(own + block + KEYS + later, mask=block + KEYS + later < stop, other=-1)
         scores = tl.where(key[None, :] < 0, -float("inf"), products(queries, keys, APART) * factor)
         new_peak = tl.maximum(peak, tl.max(scores, 1))
         weights, decay = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)

@@ -91,7 +91,7 @@ def sparse_attention(
         out, parts, lses, *kv_cache.stride()[:2], page_table.shape[1], heads, top_k, span, float(scale),
         DK=dk, DV=dv, PAGE_SIZE=kv_cache.shape[1], HEADS=tiling.rows, KEYS=tiling.keys, APART=tiling.apart,
         PART=min(tiling.part, dv & -dv),  # the values must be whole parts of the keys
-        AHEAD=tiling.ahead, num_warps=tiling.warps, num_stages=tiling.stages,
+        num_warps=tiling.warps, num_stages=tiling.stages,
     )  # fmt: skip
     if splits > 1:
         rows, channels = (64, 512) if chip is INTERPRETER else (1, 256)
