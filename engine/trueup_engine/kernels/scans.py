@@ -20,6 +20,12 @@ def _dot(a, b, dtype: tl.constexpr):
 
 
 @triton.jit
+def _tile(x, row, stride, rows, columns, mask):
+    """Only the chunk's first row is 64-bit, which spares registers."""
+    return tl.load(x + row * stride + (rows * stride + columns), mask=mask, other=0.0)
+
+
+@triton.jit
 def _decay(exponent):
     return tl.exp(tl.minimum(exponent, 0.0))
 
@@ -56,20 +62,32 @@ def prepare_delta(
     dtype: tl.constexpr = prepared.dtype.element_ty
     head, token = tl.program_id(1), tl.arange(0, CHUNK)
     reader, writer, key, value = token[:, None], token[None, :], tl.arange(0, BK)[None, :], tl.arange(0, BV)[None, :]
-    row, live = first + offset + token, offset + token < length
+    row, live = first + offset, offset + token < length
     in_k, rate = live[:, None] & (key < DK), tl.exp(tl.load(A_log + head))
-    target = prepared + (head.to(tl.int64) * tokens + row[:, None]) * (3 * BK + BV + CHUNK)
-    queries = tl.load(q + row[:, None] * strides[0] + head // GROUP * DK + key, mask=in_k, other=0.0)
-    keys = tl.load(k + row[:, None] * strides[1] + head // GROUP * DK + key, mask=in_k, other=0.0)
+    target = prepared + (head.to(tl.int64) * tokens + row) * (3 * BK + BV + CHUNK) + reader * (3 * BK + BV + CHUNK)
+    queries = _tile(q + head // GROUP * DK, row, strides[0], reader, key, in_k)
+    keys = _tile(k + head // GROUP * DK, row, strides[1], reader, key, in_k)
     q_scale, k_scale = inverse_length(queries.to(tl.float32), 1) * DK**-0.5, inverse_length(keys.to(tl.float32), 1)
-    gain = tl.where(live, sigmoid(load_float(b + row * strides[4] + head, live)), 0.0)
-    inverse = (reader == writer).to(tl.float32)
+    gain = tl.where(live, sigmoid(_tile(b, row, strides[4], token, head, live).to(tl.float32)), 0.0)
+    if PER_CHANNEL:
+        raw = _tile(a + head * DK, row, strides[3], reader, key, in_k) + load_float(dt_bias + head * DK + key, key < DK)
+        since_start = tl.cumsum(tl.where(in_k, -rate * softplus(raw), 0.0), 0)
+        whole = tl.min(since_start, 0)[None, :]
+    else:
+        raw = _tile(a, row, strides[3], token, head, live) + tl.load(dt_bias + head)
+        running = tl.cumsum(tl.where(live, -rate * softplus(raw), 0.0), 0)
+        since_start, whole = running[:, None], tl.min(running, 0)
+    survives = _decay(since_start)
+    tl.store(kept + (head.to(tl.int64) * tokens + row) * BK + key, _decay(whole))
+    tl.store(target + key, (queries * (survives * q_scale[:, None])).to(dtype), mask=live[:, None])
+    writers = (keys * (_decay(whole - since_start) * k_scale[:, None])).to(dtype)
+    tl.store(target + 2 * BK + key, writers, mask=live[:, None])
+    recalling, inverse = (keys * (survives * k_scale[:, None])).to(dtype), (reader == writer).to(tl.float32)
 
     if PER_CHANNEL:
-        raw = load_float(a + row[:, None] * strides[3] + head * DK + key, in_k)
-        interval = softplus(raw + load_float(dt_bias + head * DK + key, key < DK))
-        since_start = tl.cumsum(tl.where(in_k, -rate * interval, 0.0), 0)
-        reads = inverse * (tl.sum(queries.to(tl.float32) * keys.to(tl.float32), 1) * q_scale * k_scale)[:, None]
+        reads = (
+            inverse * tl.sum(queries.to(tl.float32) * keys.to(tl.float32), 1)[:, None] * (q_scale * k_scale)[:, None]
+        )
         for level in range(
             LEVELS
         ):  # each pair decays to the edge of the largest block that parts it, and on from there
@@ -79,27 +97,20 @@ def prepare_delta(
             parted = ((reader ^ writer) >> level == 1) & (reader > writer)
             reads += tl.where(parted, _dot(queries * (to_edge * q_scale[:, None]), near.T, dtype), 0.0)
             inverse = _merged(inverse, tl.where(parted, gain[:, None] * _dot(near, near.T, dtype), 0.0), dtype)
-        tl.store(target + 3 * BK + BV + writer, reads, mask=live[:, None])
-        whole = tl.min(since_start, 0)[None, :]
+        tl.store(target + 3 * BK + BV + writer, reads.to(dtype), mask=live[:, None])
     else:
-        interval = softplus(load_float(a + row * strides[3] + head, live) + tl.load(dt_bias + head))
-        running = tl.cumsum(tl.where(live, -rate * interval, 0.0), 0)
         between = tl.where(reader >= writer, _decay(running[:, None] - running[None, :]) * k_scale[None, :], 0.0)
         reads = _dot(queries, keys.T, dtype) * between * q_scale[:, None]
-        tl.store(target + 3 * BK + BV + writer, reads, mask=live[:, None])
+        tl.store(target + 3 * BK + BV + writer, reads.to(dtype), mask=live[:, None])
         lower = _dot(keys, keys.T, dtype) * between * (gain * k_scale)[:, None]
         inverse -= tl.where((reader ^ writer) == 1, lower, 0.0)
         for level in range(1, LEVELS):
             inverse = _merged(inverse, tl.where((reader ^ writer) >> level == 1, lower, 0.0), dtype)
-        since_start, whole = running[:, None], tl.min(running, 0)
 
-    solve, survives = (inverse * gain[None, :]).to(dtype), _decay(since_start)
-    tl.store(target + key, queries * (survives * q_scale[:, None]), mask=live[:, None])
-    tl.store(target + BK + key, _dot(solve, keys * (survives * k_scale[:, None]), dtype), mask=live[:, None])
-    tl.store(target + 2 * BK + key, keys * (_decay(whole - since_start) * k_scale[:, None]), mask=live[:, None])
-    values = tl.load(v + row[:, None] * strides[2] + head * DV + value, mask=live[:, None] & (value < DV), other=0.0)
-    tl.store(target + 3 * BK + value, _dot(solve, values, dtype), mask=live[:, None])
-    tl.store(kept + (head.to(tl.int64) * tokens + first + offset) * BK + key, _decay(whole))
+    solve = (inverse * gain[None, :]).to(dtype)
+    tl.store(target + BK + key, _dot(solve, recalling, dtype).to(dtype), mask=live[:, None])
+    values = _tile(v + head * DV, row, strides[2], reader, value, live[:, None] & (value < DV))
+    tl.store(target + 3 * BK + value, _dot(solve, values, dtype).to(dtype), mask=live[:, None])
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -161,12 +172,12 @@ def carry_mamba(
     rate, bias = tl.exp(tl.load(A_log + head)), tl.load(dt_bias + head)
     passed = tl.load(skip + head)
     for offset in range(0, length, CHUNK):
-        row, live = first + offset + token, offset + token < length
+        row, live = first + offset, offset + token < length
         in_k, in_v = live[:, None] & (key[None, :] < DK), live[:, None] & (value[None, :] < DV)
-        queries = tl.load(q + row[:, None] * strides[0] + head // GROUP * DK + key[None, :], mask=in_k, other=0.0)
-        keys = tl.load(k + row[:, None] * strides[1] + head // GROUP * DK + key[None, :], mask=in_k, other=0.0)
-        values = tl.load(v + row[:, None] * strides[2] + head * DV + value[None, :], mask=in_v, other=0.0).T
-        interval = softplus(load_float(a + row * strides[3] + head, live) + bias)
+        queries = _tile(q + head // GROUP * DK, row, strides[0], token[:, None], key[None, :], in_k)
+        keys = _tile(k + head // GROUP * DK, row, strides[1], token[:, None], key[None, :], in_k)
+        values = _tile(v + head * DV, row, strides[2], token[:, None], value[None, :], in_v).T
+        interval = softplus(_tile(a, row, strides[3], token, head, live) + bias)
         interval = tl.where(live, tl.minimum(tl.maximum(interval, least), most), 0.0)
         running = tl.cumsum(-rate * interval, 0)
         whole = tl.min(running, 0)
@@ -174,5 +185,6 @@ def carry_mamba(
         reads = _dot(keys, queries.T, dtype) * weights * interval[:, None]  # [writer, reader]
         result = _dot(held, queries.T, dtype) * _decay(running)[None, :] + passed * values + _dot(values, reads, dtype)
         held = held * _decay(whole) + _dot(values * (interval * _decay(whole - running))[None, :], keys, dtype)
-        tl.store(out + (row[:, None] * HEADS + head) * DV + value[None, :], result.to(dtype).T, mask=in_v)
+        places = out + (row * HEADS + head) * DV + (token[:, None] * (HEADS * DV) + value[None, :])
+        tl.store(places, result.to(dtype).T, mask=in_v)
     tl.store(state + slot(write_slots, request) * (HEADS * DV * DK) + cell, held, mask=exists)

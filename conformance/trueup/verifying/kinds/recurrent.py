@@ -1,4 +1,4 @@
-"""Convolutions, scans and the gated norm. A whole request is judged at once, so a wrong state shows where it is read."""
+"""Convolutions, scans and the gated norm. A request is judged whole, so a wrong state shows where it is read."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -18,6 +18,7 @@ from trueup.verifying.kinds import Evidence, Kind, Mistakes, in_dtype
 from trueup_reference import Model, recurrences
 
 _BY_TOKEN = ("x", "q", "k", "v", "a", "b", "dt", "B", "C")
+_SUDDEN = 10  # budgets; an error that grows with the length crosses the first one narrowly
 
 
 def _carrying(budget: Callable[..., Expected]) -> Callable[..., Expected]:
@@ -47,16 +48,16 @@ def _scan_kind(scan: Callable[..., recurrences.Scan], formulas: Callable[..., Mi
 
 def _mistakes(formulas: Callable[..., Mistakes], evidence: Evidence, actual: np.ndarray, model: Model) -> Mistakes:
     yield from formulas(**evidence.call.arguments)
-    transcript, wrong = evidence.transcript, evidence.expected.used(actual) > 1
-    first = int(wrong.reshape(len(wrong), -1).any(axis=1).argmax())
-    if transcript.prompt_length + 1 < len(wrong):
-        yield "each decoded token starts from an empty state", {"lost": range(transcript.prompt_length, len(wrong))}
+    transcript, used = evidence.transcript, evidence.expected.used(actual).reshape(len(actual), -1).max(axis=1)
+    first = int((used > 1).argmax())
+    if transcript.prompt_length + 1 < len(used):
+        yield "each decoded token starts from an empty state", {"lost": range(transcript.prompt_length, len(used))}
     places = {transcript.prompt_length: "where decoding starts", transcript.cached: "where the cached prefix ends"}
     if first:
         place = f"position {first}, {places.get(first, 'in the middle of the request')}"
         yield f"the state is lost at {place}", {"lost": [first]}
-        if first in places:
-            yield f"it is right up to {place}, and goes on from some other state", {"unknown": first}
+        if used[first] > _SUDDEN:
+            yield f"it is right up to {place}, and goes on as if from another state", {"unknown": first}
 
 
 def _conv(x: np.ndarray, weight: np.ndarray, bias: np.ndarray | None = None) -> Mistakes:

@@ -1,0 +1,40 @@
+"""Compile the recurrent layers' kernels for Hopper with no GPU: the largest tiles, or with `all` the real layers'."""
+
+import sys
+
+import compile_for_gpu as offline
+import triton
+
+from trueup.case_ids import parse_case
+from trueup.ops import load_operation
+from trueup_engine.kernels.launchers.recurrent import KERNELS
+
+REAL = [
+    "delta_rule:tokens=3,key_heads=16,group=2,dk=128,dv=128",
+    "mamba2:tokens=3,group=32,dk=256,dv=128",
+    "delta_rule:tokens=3,key_heads=32,dk=128,dv=128,per_channel=true",
+    "mamba2:tokens=3,key_heads=8,group=16,dk=128,dv=64",
+    "causal_conv:tokens=3,channels=8192",
+    "causal_conv:channels=8192,bias=true",
+    "gated_norm:groups=32,width=128",
+]
+
+
+def check(kernel):
+    print(kernel.name, kernel.metadata.shared, "shared,", offline.spilled_bytes(kernel), "spilled", flush=True)
+    assert kernel.metadata.shared <= offline.CHIPS[90].shared_bytes
+
+
+def main(names):
+    offline.main(90, [])  # sets up the driver
+    triton.JITFunction.__getitem__ = lambda self, grid: (
+        lambda *args, **kwargs: check(self.run(*args, grid=grid, warmup=True, **kwargs))
+    )
+    for case in map(parse_case, names):
+        operation = load_operation(case.op)
+        arguments = operation.problem(case).arguments("cpu")
+        KERNELS[case.op](**{name: arguments[name] for name in (*operation.required, *operation.optional)})
+
+
+if __name__ == "__main__":  # usage: [all | CASE...]
+    main(REAL if "all" in sys.argv else sys.argv[1:] or REAL[:2])
