@@ -21,6 +21,9 @@ _DESCRIPTIONS = (
     "tokenizer.json",
     "tokenizer_config.json",
     "chat_template.jinja",
+    "chat_template.json",
+    "preprocessor_config.json",
+    "processor_config.json",
 )
 FLOATS = ("F64", "F32", "F16", "BF16")
 

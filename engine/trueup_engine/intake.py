@@ -10,14 +10,16 @@ import numpy as np
 from torch import Tensor
 
 from trueup_engine.cache.manager import CacheManager
+from trueup_engine.chats import Chats
 from trueup_engine.checkpoint import end_tokens
 from trueup_engine.errors import BadRequest
+from trueup_engine.images import ImagePrompt, Media
 from trueup_engine.params import SamplingParams
 from trueup_engine.request import Request
 from trueup_engine.spec import ModelSpec
 from trueup_engine.text import TextCodec, TextStream
 
-Prompt = str | Sequence[int] | np.ndarray | Tensor
+Prompt = str | Sequence[int] | np.ndarray | Tensor | ImagePrompt
 
 
 def _plain(value: Any) -> Any:
@@ -28,6 +30,7 @@ class Intake:
     def __init__(self, folder: Path, spec: ModelSpec) -> None:
         self.spec = spec
         self.codec = TextCodec(folder) if (folder / "tokenizer.json").exists() else None
+        self._chats = Chats(folder, spec, self.codec) if self.codec else None
         self.end_tokens = end_tokens(folder)
         self._ids = itertools.count()
 
@@ -38,7 +41,7 @@ class Intake:
             raise BadRequest(f"top_logprobs is {params.top_logprobs}, above the vocabulary of {self.spec.vocab_size}")
         if params.stop:
             self._need_codec("a stop string")
-        return Request(
+        request = Request(
             next(self._ids),
             tokens,
             params,
@@ -46,11 +49,16 @@ class Intake:
             stop_tokens if params.ignore_eos else stop_tokens | self.end_tokens,
             TextStream(self.codec.tokenizer, tokens, params.stop) if self.codec else None,
         )
+        if isinstance(prompt, ImagePrompt) and (media := self._media(tokens, prompt.images)):
+            request.media, request.marks = media, {each.start: each.image.digest for each in media.images}
+        return request
 
     def tokenize(self, prompt: Prompt) -> list[int]:
         limit = self.spec.context_length
-        values = _plain(prompt)
+        values = _plain(prompt.token_ids if isinstance(prompt, ImagePrompt) else prompt)
         if isinstance(values, str):
+            if self._chats:
+                self._chats.refuse_placeholders(values)
             values = self._need_codec("a text prompt").encode(values, limit) if values else []
         if not isinstance(values, Sequence) or isinstance(values, bytes | bytearray):
             raise BadRequest(f"a prompt must be a text or a list of token ids, not {type(values).__name__}")
@@ -60,9 +68,17 @@ class Intake:
             raise BadRequest(f"the prompt is too long: {len(values)} tokens, for a context of {limit}")
         return self._checked_ids(values, "the prompt")
 
-    def chat(self, messages: Sequence[Mapping[str, Any]]) -> list[int]:
-        codec = self._need_codec("a chat")
-        return codec.encode(codec.render_chat(messages), self.spec.context_length, add_special_tokens=False)
+    def chat(self, messages: Sequence[Mapping[str, Any]]) -> list[int] | ImagePrompt:
+        self._need_codec("a chat")
+        assert self._chats
+        return self._chats(messages)
+
+    def _media(self, tokens: list[int], images: Any) -> Media | None:
+        if not isinstance(images, Sequence):
+            raise BadRequest(f"a prompt's images must be a list, not {type(images).__name__}")
+        if images and not self.spec.vision:
+            raise BadRequest(f"this model, a {self.spec.family}, takes no images")
+        return Media.of(tokens, images, self.spec.vision) if images else None
 
     def _need_codec(self, purpose: str) -> TextCodec:
         if self.codec is None:

@@ -55,7 +55,9 @@ class TextCodec:
     def _chat_template(self) -> jinja2.Template:
         settings = read_json(self._folder / "tokenizer_config.json", required=False)
         file = self._folder / "chat_template.jinja"
-        source = file.read_text(encoding="utf-8-sig") if file.exists() else settings.get("chat_template")
+        # A processor's template knows of images, which the tokenizer's own may not.
+        stored = settings | read_json(self._folder / "chat_template.json", required=False)
+        source = file.read_text(encoding="utf-8-sig") if file.exists() else stored.get("chat_template")
         if isinstance(source, list):
             source = next((each.get("template") for each in source if each.get("name") == "default"), None)
         if not isinstance(source, str):

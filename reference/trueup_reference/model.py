@@ -14,6 +14,7 @@ from trueup_reference.config import read_json
 from trueup_reference.errors import ModelError
 from trueup_reference.families import read_decoder
 from trueup_reference.parts.core import Decoder, scaled
+from trueup_reference.parts.vision import Image, PlacedPass, SeeingDecoder
 
 ELEMENTS_PER_BLOCK = 1 << 20  # of the embedding and the head, each of which can outweigh many layers
 
@@ -30,12 +31,17 @@ class Model:
     embedding: str  # the names of two tensors, or twice that of a tied one
     head: str
 
-    def logits(self, token_ids: ArrayLike, observer: Observer = Call.compute) -> np.ndarray:
-        """Float64 [tokens, vocabulary]."""
-        return self.logits_of_each([token_ids], [observer])[0]
+    def logits(
+        self, token_ids: ArrayLike, observer: Observer = Call.compute, images: Sequence[Image] = ()
+    ) -> np.ndarray:
+        """Float64 [tokens, vocabulary]. Each of `images` takes the place of a run of placeholder tokens."""
+        return self.logits_of_each([token_ids], [observer], [images])[0]
 
     def logits_of_each(
-        self, sequences: Sequence[ArrayLike], observers: Sequence[Observer] | None = None
+        self,
+        sequences: Sequence[ArrayLike],
+        observers: Sequence[Observer] | None = None,
+        images: Sequence[Sequence[Image]] | None = None,
     ) -> list[np.ndarray]:
         """`logits` for separate sequences, each under its own observer, in one pass over the weights."""
         observers = [Call.compute] * len(sequences) if observers is None else observers
@@ -44,10 +50,15 @@ class Model:
             observer(Call(None, self.decoder.embedding, "embedding", {}, {"rows": rows}, {}))
             for rows, observer in zip(self._embedded(prompts), observers, strict=True)
         ]
+        positions = None
+        if isinstance(self.decoder, SeeingDecoder):
+            states, positions = self._with_images(prompts, states, observers, images or [()] * len(prompts))
+        elif images and any(images):
+            raise ModelError("this model has no vision tower, so it takes no images")
         states = self._through(self._scale_embedding, None, states, observers)
         for layer, parts in enumerate(self.decoder.layers):
             for part in parts:
-                states = self._through(part, layer, states, observers)
+                states = self._through(part, layer, states, observers, positions, self.decoder.layer_prefix)
         states = self._through(self.decoder.norm, None, states, observers, feeds_head=True)
 
         logits = [np.empty((len(x), self.decoder.vocabulary)) for x in states]
@@ -59,6 +70,37 @@ class Model:
             out *= self.decoder.logit_scale
         return logits
 
+    def encode(self, images: Sequence[Image], observers: Sequence[Observer]) -> list[np.ndarray]:
+        """The tower's rows [tokens, width] for each image. A call's `layer` is then the block of the tower."""
+        assert isinstance(self.decoder, SeeingDecoder)
+        tower = self.decoder.tower
+        positions = [tower.patch_positions(image) for image in images]
+        states = self._through(tower.embedding, None, [np.asarray(each.patches, float) for each in images], observers)
+        for block, parts in enumerate(tower.blocks):
+            for part in parts:
+                states = self._through(part, block, states, observers, positions, tower.block_prefix)
+        return self._through(tower.merger, None, states, observers)
+
+    def _with_images(
+        self,
+        prompts: list[np.ndarray],
+        states: list[np.ndarray],
+        observers: Sequence[Observer],
+        images: Sequence[Sequence[Image]],
+    ) -> tuple[list[np.ndarray], list[np.ndarray]]:
+        """The embeddings with the images' rows put in, and each token's positions."""
+        assert isinstance(self.decoder, SeeingDecoder)
+        layouts = [self.decoder.tower.layout(ids, own) for ids, own in zip(prompts, images, strict=True)]
+        raw = [(each, by) for own, by in zip(images, observers, strict=True) for each in own if each.encoded is None]
+        encoded = iter(self.encode([image for image, _ in raw], [observer for _, observer in raw]))
+        filled = []
+        for x, observer, own, (spans, _) in zip(states, observers, images, layouts, strict=True):
+            rows = x.copy()
+            for image, span in zip(own, spans, strict=True):
+                rows[span] = next(encoded) if image.encoded is None else image.encoded
+            filled.append(observer(Call(None, "image_rows", "image_rows", {"rows": rows}, {}, {})))
+        return filled, [positions for _, positions in layouts]
+
     def _scale_embedding(self, run: Pass, x: np.ndarray) -> np.ndarray:
         return scaled(run, "embedding_scale", x, self.decoder.embedding_scale)
 
@@ -68,11 +110,15 @@ class Model:
         layer: int | None,
         states: list[np.ndarray],
         observers: Sequence[Observer],
+        positions: list[np.ndarray] | None = None,
+        layer_prefix: str = "",
         feeds_head: bool = False,
     ) -> list[np.ndarray]:
-        prefix = "" if layer is None else self.decoder.layer_prefix.format(layer)
+        prefix = layer_prefix.format(layer)
         weight = cache(lambda name: self.tensors.read(prefix + name))
         runs = [Pass(layer, weight, observer, self.tensors.cache_scales(prefix), feeds_head) for observer in observers]
+        if positions is not None:
+            runs = [PlacedPass(**vars(run), positions=own) for run, own in zip(runs, positions, strict=True)]
         return [part(run, x) for run, x in zip(runs, states, strict=True)]
 
     def _embedded(self, prompts: list[np.ndarray]) -> list[np.ndarray]:

@@ -1,5 +1,6 @@
 import sys
-from typing import Annotated
+from pathlib import Path
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
@@ -15,6 +16,7 @@ def command(
     prompt: Annotated[str, Argument(help="The text to continue, or - to read it from standard input.")],
     options: EngineOptions,
     chat: Annotated[bool, Option("--chat", help="Send the prompt as a user's message, in the chat template.")] = False,
+    image: Annotated[list[Path] | None, Option(help="An image to show first; may be repeated. Implies --chat.")] = None,
     max_tokens: Annotated[int | None, Option(help=f"Default: {_DEFAULT_TOKENS}, or what the context has left.")] = None,
     temperature: Annotated[float, Option(help="0 is greedy.")] = 0.0,
     top_k: Annotated[int, Option(help="0 is off.")] = 0,
@@ -30,8 +32,13 @@ def command(
     """Continue a prompt with trueup's engine, and stream the text."""
     if prompt == "-":
         prompt = sys.stdin.buffer.read().decode("utf-8-sig", "surrogateescape")
+    content: Any = prompt
+    if image:
+        if missing := [file for file in image if not file.exists()]:
+            raise CannotRun(f"there is no image {missing[0]}")
+        chat, content = True, [*({"type": "image", "image": file} for file in image), {"type": "text", "text": prompt}]
     with options.open(model) as engine:
-        tokens = engine.chat_prompt([{"role": "user", "content": prompt}]) if chat else engine.tokenize(prompt)
+        tokens = engine.chat_prompt([{"role": "user", "content": content}]) if chat else engine.tokenize(prompt)
         if max_tokens is None:
             max_tokens = max(1, min(_DEFAULT_TOKENS, engine.spec.context_length - len(tokens)))
         updates = engine.stream(

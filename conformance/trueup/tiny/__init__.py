@@ -35,7 +35,10 @@ def write_tiny(family: str, folder: str | Path, seed: int = 0, **config_override
     config, tensors = _drawn(family, seed, config_overrides)
     if settings := config.get("quantization_config"):
         tensors = quantise(tensors, settings, seed)[0]
-    return _save(folder, config, tensors)
+    folder = _save(folder, config, tensors)
+    for name, text in FAMILIES[family].files(config).items():
+        (folder / name).write_text(text)
+    return folder
 
 
 def write_twin(family: str, folder: str | Path, seed: int = 0, **config_overrides: Any) -> Path:

@@ -2,7 +2,8 @@
 
 import asyncio
 from collections.abc import Callable
-from dataclasses import dataclass
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -10,7 +11,7 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.types import Receive, Scope, Send
 
 from trueup_engine import BadRequest, Engine
-from trueup_engine.server.driver import Driver
+from trueup_engine.server.driver import Driver, refusal
 from trueup_engine.server.formats import ChatFormat, Format, TextFormat, event
 from trueup_engine.server.images import conversation
 from trueup_engine.server.jobs import Job, Work
@@ -41,6 +42,7 @@ class Completions:
     driver: Driver
     settings: Settings
     spelling: Spelling
+    _decoder: ThreadPoolExecutor = field(default_factory=partial(ThreadPoolExecutor, 1, "images"))
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         status = 500
@@ -113,7 +115,16 @@ class Completions:
             assert isinstance(body, ChatBody)
             turns = await conversation(body.messages, settings)
             reply, prompts = ChatFormat(body, settings.model_name, self.spelling), partial(_templated, turns)
+            if any(isinstance(turn["content"], list) for turn in turns):
+                prompts = partial(_ready, await self._with_images(turns))
         return reply, Job(partial(_prepare, reply, prompts), choices, body.stream)
+
+    async def _with_images(self, turns: list[Any]) -> list[Any]:
+        """Decoding a photo takes as long as many steps, so it has a thread of its own. `chat_prompt` keeps no state."""
+        try:
+            return await asyncio.wrap_future(self._decoder.submit(_templated, turns, self.driver.engine))
+        except Exception as error:
+            raise refusal(error) from None
 
 
 async def _stream(job: Job, reply: Format, send: Send) -> int:
@@ -143,6 +154,10 @@ def _tokenized(prompts: list[Any], engine: Engine) -> list[Any]:
 
 def _templated(turns: list[Any], engine: Engine) -> list[Any]:
     return [engine.chat_prompt(turns)]
+
+
+def _ready(prompts: list[Any], engine: Engine) -> list[Any]:
+    return prompts
 
 
 def _prepare(reply: Format, make_prompts: Callable[[Engine], list[Any]], engine: Engine) -> Work:

@@ -106,7 +106,7 @@ class Driver:
                 job.request_ids.append(self.engine.submit(prompt, params))
                 self._owners[job.request_ids[-1]] = job, index
         except Exception as error:
-            self._letters.append((job, _refusal(error)))
+            self._letters.append((job, refusal(error)))
             self._abort(job)
         else:
             self.stats = self.engine.stats()
@@ -146,7 +146,7 @@ class Driver:
                 self._courier.loop.call_soon_threadsafe(self._courier.deliver, letters)
 
 
-def _refusal(error: Exception) -> ApiError:
+def refusal(error: Exception) -> ApiError:
     if isinstance(error, ApiError):
         return error
     if isinstance(error, BadRequest):

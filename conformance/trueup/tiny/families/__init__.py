@@ -1,6 +1,6 @@
 """Each family is a config and a list of tensors, in a module's `FAMILIES`. Stored outputs depend on both."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from types import MappingProxyType
 from typing import Any
@@ -14,6 +14,7 @@ class Family:
     config: Config
     tensors: Callable[[Config], Tensors]
     twin: str | None = None  # of a quantised family: the plain one, as which `write_twin` saves it for transformers
+    files: Callable[[Config], Mapping[str, str]] = lambda _: {}  # further files, by name
 
 
 def tiny_config(model_type: str, architecture: str, **settings: Any) -> Config:

@@ -1,0 +1,141 @@
+"""Faults in the vision tower, in M-RoPE and in the prefix key. `trueup verify` must name each one's place, in bf16."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from trueup.engine_faults import EngineFault
+from trueup.results import Result
+from trueup.verifying.checks import verify_here
+from trueup.verifying.plan import TINY, Plan
+from trueup_engine import Engine
+from trueup_engine.cache.manager import NO_MARKS
+from trueup_engine.parts.patches import Segments
+
+Plant = Callable[[Any], None]  # edits a loaded engine
+
+
+@dataclass(frozen=True)
+class VisionFault:
+    name: str
+    kind: str
+    description: str
+    family: str
+    place: str  # where it must be found
+    plant: Plant
+
+    def engine(self, *arguments: Any, **options: Any) -> Engine:
+        engine = Engine(*arguments, **options)
+        self.plant(engine)
+        return engine
+
+    @property
+    def plan(self) -> Plan:
+        return Plan(TINY + self.family, "cpu", "bf16", None, "torch", tokens=24)
+
+    def detect(self) -> Result:
+        return verify_here(self.plan, self.engine)
+
+
+def _blocks(engine: Any) -> list[Any]:
+    return engine.runner.model.tower.tower.blocks
+
+
+def _with_mask(block: int, change: Callable[[Tensor], Tensor]) -> Plant:
+    """The block attends under a dense mask, which `change` makes from the right one."""
+
+    def attend(segments: Segments, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        labels = torch.from_numpy(np.arange(len(segments.lengths)).repeat(segments.lengths))
+        heads = (each.transpose(0, 1).float() for each in (q, k, v))
+        mask = change(labels[:, None] == labels)
+        return functional.scaled_dot_product_attention(*heads, attn_mask=mask).transpose(0, 1).to(q.dtype)
+
+    def plant(engine: Any) -> None:
+        right = _blocks(engine)[block]
+
+        def faulty(x: Tensor, segments: Segments, run: Any) -> Tensor:
+            return right(x, partial(attend, segments), run)
+
+        faulty.windowed = right.windowed  # type: ignore[attr-defined]
+        _blocks(engine)[block] = faulty
+
+    return plant
+
+
+def _with_block(block: int, **changes: Any) -> Plant:
+    return lambda engine: vars(_blocks(engine)[block]).update(changes)
+
+
+def _with_sections(layer: int, sections: tuple[int, ...]) -> Plant:
+    def plant(engine: Any) -> None:
+        mixer = engine.runner.model.blocks[layer].mixer
+        mixer.spec = replace(mixer.spec, sections=sections)
+
+    return plant
+
+
+def _no_shift_in_decoding(engine: Any) -> None:
+    right = engine.runner.prepare
+    engine.runner.prepare = lambda step, buffers: right(step if step.eager else replace(step, media=()), buffers)
+
+
+def _chunks_restart_the_image(engine: Any) -> None:
+    right = engine.runner.prepare
+
+    def prepare(*arguments: Any) -> Any:
+        run = right(*arguments)
+        pieces = [each._replace(tokens=slice(each.tokens.stop - each.tokens.start)) for each in run.media.pieces]
+        return replace(run, media=run.media._replace(pieces=pieces))
+
+    engine.runner.prepare = prepare
+
+
+def _images_not_in_the_key(engine: Any) -> None:
+    right = engine.intake.request
+
+    def request(*arguments: Any) -> Any:
+        made = right(*arguments)
+        made.marks = NO_MARKS
+        return made
+
+    engine.intake.request = request
+
+
+def _silu_in_the_merger(engine: Any) -> None:
+    engine.runner.model.tower.tower.merger.activation = "silu"
+
+
+_MASK, _ROPE, _OPTION = "Vision mask", "MLA or RoPE constant", "Option silently dropped"
+_ORIGIN = "Wrong position origin, lost prefix"
+
+# fmt: off
+VISION_FAULTS = (
+    VisionFault("vision-mask-leaks", _MASK, "a patch sees the other images of its batch",
+                "qwen2_vl", "tower block 1, attention", _with_mask(1, torch.ones_like)),
+    VisionFault("vision-mask-inverted", _MASK, "the mask of windows has the wrong polarity",
+                "qwen2_5_vl", "tower block 0, attention", _with_mask(0, torch.logical_not)),
+    VisionFault("vision-mask-causal", _OPTION, "attention among patches is causal",
+                "qwen2_vl", "tower block 0, attention", _with_mask(0, torch.tril)),
+    VisionFault("vision-windows-everywhere", _OPTION, "a block that must see the whole image keeps to windows",
+                "qwen2_5_vl", "tower block 1, attention", _with_block(1, windowed=True)),
+    VisionFault("vision-rope-rows-only", _ROPE, "all of a patch's pairs turn by its row",
+                "qwen2_5_vl", "tower block 1, rope", _with_block(1, sections=(16, 0))),
+    VisionFault("merger-activation", _OPTION, "the merger takes the blocks' activation, not GELU",
+                "qwen2_5_vl", "the tower, activation", _silu_in_the_merger),
+    VisionFault("mrope-sections", _ROPE, "M-RoPE's sections are read in reverse",
+                "qwen2_vl", "layer 1, rope", _with_sections(1, (7, 6, 3))),
+    VisionFault("mrope-delta-dropped", _ORIGIN, "after the prompt, positions count an image's tokens",
+                "qwen2_vl", "layer 0, rope", _no_shift_in_decoding),
+    VisionFault("image-restarts-in-chunk", _ORIGIN, "a chunk that starts inside an image takes its first rows",
+                "qwen2_vl", "image_rows", _chunks_restart_the_image),
+    VisionFault("image-not-in-prefix-key", "Prefix ownership or key", "equal tokens share pages whatever their images",
+                "qwen2_vl", "images in the prefix key", _images_not_in_the_key),
+)
+# fmt: on
+FAULTS = tuple(EngineFault(fault.name, fault.kind, fault.description, fault.detect) for fault in VISION_FAULTS)
