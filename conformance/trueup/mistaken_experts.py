@@ -5,7 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from trueup_reference.parts.experts import PerExpert, Stack
+from trueup_reference.parts.experts import PerExpert, Stack, expert_choice, router_scores
+from trueup_reference.rounding import round_to
 
 Mistakes = Iterator[tuple[str, dict[str, Any]]]
 
@@ -15,13 +16,30 @@ def _other_scoring(given: Mapping[str, Any]) -> Mistakes:
     yield f"the scores are a {other}, not a {given['scoring']}", {"scoring": other}
 
 
+def _zeroing_bias(given: Mapping[str, Any]) -> np.ndarray:
+    """[tokens, experts]: the given bias within the top groups, and minus the score elsewhere."""
+    logits, scoring, bias = given["logits"], given["scoring"], given.get("bias")
+    experts, groups, top_groups = logits.shape[1], given["groups"], given["top_groups"]
+    allowed = expert_choice(
+        logits, experts // groups * top_groups, scoring, bias, groups, top_groups, given["group_top"]
+    )
+    inside = (allowed[..., None] == np.arange(experts)).any(1)
+    return np.where(inside, 0 if bias is None else bias, -router_scores(logits, scoring))
+
+
 def of_choice(given: Mapping[str, Any]) -> Mistakes:
     if (bias := given.get("bias")) is not None:
         yield "the choice ignores the bias", {"bias": None}
         yield "the bias is added to the logits, not to the scores", {"bias": None, "logits": given["logits"] + bias}
+        yield "the bias is rounded to bf16", {"bias": round_to(bias, "bf16")}
         yield from _other_scoring(given)
+    for count in (each for each in (64, 128, 256) if each < given["logits"].shape[1]):
+        unseen = np.where(np.arange(given["logits"].shape[1]) < count, 0, -1e3)
+        yield f"only the first {count} experts are searched", {"bias": unseen if bias is None else unseen + bias}
     if given["top_groups"] < given["groups"]:
         yield "the choice ignores the groups", {"groups": 1, "top_groups": 1}
+        zeroed = {"bias": _zeroing_bias(given), "groups": 1, "top_groups": 1}
+        yield "experts outside the top groups get the merit 0, which beats a negative one", zeroed
         for count, words in ((1, "its best expert"), (2, "its two best experts")):
             yield f"a group is scored by {words}", {"group_top": count}
         yield "a group is scored by all its experts", {"group_top": given["logits"].shape[1] // given["groups"]}

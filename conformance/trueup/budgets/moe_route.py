@@ -37,25 +37,28 @@ class Choice(Expected):
     top_groups: int
     group_top: int
 
-    @np.errstate(invalid="ignore")
     def used(self, actual: np.ndarray) -> np.ndarray:
         """Each id gets its token's share. An id that is repeated, or is no expert's, gives inf."""
+        return np.repeat(self.lead(actual).clip(0)[:, None], actual.shape[1], axis=1)
+
+    @np.errstate(invalid="ignore")
+    def lead(self, actual: np.ndarray) -> np.ndarray:
+        """For each token, by how many budgets what was left out beats what was chosen. Below -1 no other is valid."""
         chosen = (actual[..., None] == np.arange(self.merits.shape[1])).any(1)
         ids = np.argsort(~chosen, kind="stable")[:, : actual.shape[1]]
         merit, spread = (np.take_along_axis(each, ids, 1)[..., None] for each in (self.merits, self.merit_spread))
         lead = ((self.merits[:, None] - merit) / (LIMIT * (self.merit_spread[:, None] + spread))).max(1)
-        by_group = len(chosen), self.groups, -1
-        passed_over = np.where(chosen, 0, lead.clip(0)).reshape(by_group).max(-1)
+        by_group = len(chosen), self.groups, chosen.shape[1] // self.groups
+        passed_over = np.where(chosen, -np.inf, lead).reshape(by_group).max(-1)
         drawn_on = chosen.reshape(by_group).any(-1)
 
         scores = group_scores(self.merits, self.groups, self.group_top)
-        order = np.lexsort((passed_over, -scores, passed_over > 1, ~drawn_on))
-        kept = np.argsort(order) < self.top_groups
+        kept = np.argsort(np.lexsort((passed_over, -scores, passed_over > 1, ~drawn_on))) < self.top_groups
         group_lead = np.where(kept, -np.inf, scores).max(-1) - np.where(kept, scores, np.inf).min(-1)
         group_spread = self.group_top * self.merit_spread.max(-1) + BOUNDED * U32 * np.abs(scores).max(-1)
-        share = np.maximum(np.where(kept, passed_over, 0).max(-1), group_lead / (2 * LIMIT * group_spread))
+        share = np.maximum(np.where(kept, passed_over, -np.inf).max(-1), group_lead / (2 * LIMIT * group_spread))
         malformed = (chosen.sum(-1) != actual.shape[1]) | (drawn_on.sum(-1) > self.top_groups) | np.isnan(share)
-        return np.repeat(np.where(malformed, np.inf, share)[:, None], actual.shape[1], axis=1)
+        return np.where(malformed, np.inf, share)
 
 
 def expected_choice(

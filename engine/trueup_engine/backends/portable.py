@@ -18,6 +18,7 @@ from torch.nn import functional
 from trueup_engine.backends.base import AttentionSpec, Backend, Buffers, Ragged
 from trueup_engine.backends.visibility import Visibility, enumerate_runs, outside_contract
 from trueup_engine.ops import Ops, invariant
+from trueup_engine.ops.experts import Products
 
 ROWS_PER_PIECE = 256  # queries x group size
 CPU_TILE_ELEMENTS = 1 << 20  # scores, keys and values of one tile; about what the caches of a core hold
@@ -109,6 +110,8 @@ class DeterministicTorchBackend(TorchBackend):
         gated_activation=invariant.gated_activation,
         linear=invariant.linear,
         sample=invariant.sample,
+        router_logits=Products(invariant.linear).router_logits,
+        moe_experts=Products(invariant.linear, invariant.gated_activation).moe_experts,
     )
 
     def deterministic(self) -> Backend:

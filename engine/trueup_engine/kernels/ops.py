@@ -10,6 +10,7 @@ from torch import Tensor
 
 from trueup_engine.discovery import gathered
 from trueup_engine.kernels import interpreter, launch_options, load
+from trueup_engine.kernels.launchers.experts import ExpertProduct, invariant_router_logits
 from trueup_engine.kernels.matmul_tiles import beats_cublas, choose_tile
 from trueup_engine.ops import Ops, portable
 
@@ -298,6 +299,8 @@ TRITON_OPS = Ops(
 DETERMINISTIC_OPS = replace(
     TRITON_OPS,
     linear=invariant_linear,
+    router_logits=invariant_router_logits,
+    moe_experts=ExpertProduct(invariant=True),
     fusions={
         (rmsnorm, invariant_linear, gated_activation): invariant_norm_linear_activation,
         (rmsnorm, rope, cache_write): norm_rope_write,

@@ -29,7 +29,7 @@ def moe_route(
     A weight is scale * score, divided by the sum of the chosen scores plus 1e-20 if `renormalise`.
     """
     require_scoring(scoring)
-    scores = logits.softmax(-1) if scoring == "softmax" else logits.sigmoid()
+    scores = logits.softmax(-1) if scoring == "softmax" else _sigmoid(logits)
     # Scores saturate and underflow, so the logits rank them better where they can.
     merits = scores + bias if bias is not None else scores if group_top > 1 else logits
     if top_groups < groups:
@@ -40,70 +40,90 @@ def moe_route(
     ids = merits.topk(top_k).indices
     weights = scores.gather(1, ids)
     if renormalise:
-        weights = weights / (weights.sum(-1, keepdim=True) + 1e-20)
+        weights = weights / sum(weights.split(1, 1), 1e-20)  # in one order, whatever the batch
     return ids.int(), weights * scale
 
 
-def moe_experts(
-    x: Tensor,  # [tokens, hidden]
-    ids: Tensor,  # int32 [tokens, top_k]; -1 is skipped, whatever its weight
-    weights: Tensor,  # float32 [tokens, top_k]
-    up: Matrix,  # [experts, 2 * width, hidden], the gate's rows first; "relu2" has no gate
-    down: Matrix,  # [experts, hidden, width]
-    up_bias: Tensor | None = None,  # [experts, up's rows]
-    down_bias: Tensor | None = None,  # [experts, hidden]
-    activation: str = "silu",
-    alpha: float = 1.702,  # this and the next are of "clamped_swiglu"
-    limit: float = 7.0,
-    weigh_input: bool = False,
+@dataclass(frozen=True)
+class Products:
+    """The operations that multiply, given those that they are made of."""
+
+    linear: Callable[..., Tensor] = functional.linear
+    gated: Callable[..., Tensor] = gated_activation
+
+    def router_logits(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        """`linear` with a float32 result, since rounded logits would tie."""
+        return self.linear(x.float(), weight.float(), None if bias is None else bias.float())
+
+    def moe_experts(
+        self,
+        x: Tensor,  # [tokens, hidden]
+        ids: Tensor,  # int32 [tokens, top_k]; a token's are distinct, or -1, which is skipped
+        weights: Tensor,  # float32 [tokens, top_k]
+        up: Matrix,  # [experts, 2 * width, hidden], the gate's rows first; "relu2" has no gate
+        down: Matrix,  # [experts, hidden, width]
+        up_bias: Tensor | None = None,  # [experts, up's rows]
+        down_bias: Tensor | None = None,  # [experts, hidden]
+        activation: str = "silu",
+        alpha: float = 1.702,  # this and the next are of "clamped_swiglu"
+        limit: float = 7.0,
+        weigh_input: bool = False,
+    ) -> Tensor:
+        """The sum of weight * expert(x) over each token's experts, or of expert(weight * x). [tokens, hidden].
+
+        Only on a CPU does it look at the ids. Elsewhere that would wait for the device, so each expert takes all.
+        """
+        require_activation(activation)
+
+        def weighted(expert: int, x: Tensor, weight: Tensor) -> Tensor:
+            x = (x * weight).to(x.dtype) if weigh_input else x
+            raised = self.linear(x, dense(up[expert], x.dtype), None if up_bias is None else up_bias[expert])
+            opened = expert_activation(raised, activation, alpha, limit, self.gated)
+            lowered = self.linear(
+                opened, dense(down[expert], x.dtype), None if down_bias is None else down_bias[expert]
+            )
+            return lowered.float() if weigh_input else lowered * weight
+
+        out = torch.zeros_like(x, dtype=torch.float32)
+        if x.device.type == "cpu":
+            ranked, order = ids.flatten().sort(stable=True)
+            present, counts = (each.tolist() for each in ranked.unique_consecutive(return_counts=True))
+            runs = (order // ids.shape[1]).split(counts), weights.flatten()[order, None].split(counts)
+            for expert, tokens, weight in zip(present, *runs, strict=True):
+                if expert >= 0:
+                    out.index_add_(0, tokens, weighted(expert, x[tokens], weight))
+        else:
+            for expert in range(up.shape[0]):
+                chosen = ids == expert
+                weight = weights.where(chosen, 0).sum(1, keepdim=True)
+                out += weighted(expert, x, weight).where(chosen.any(1, keepdim=True), 0)
+        return out.to(x.dtype)
+
+
+moe_experts = Products().moe_experts
+
+
+def expert_activation(
+    x: Tensor, activation: str, alpha: float, limit: float, gated: Callable[..., Tensor] = gated_activation
 ) -> Tensor:
-    """The sum of weight * expert(x) over each token's experts, or of expert(weight * x). [tokens, hidden].
-
-    Only on a CPU does it look at the ids. Elsewhere that would wait for the device, so every expert takes every token.
-    """
-    require_activation(activation)
-
-    def weighted(expert: int, x: Tensor, weight: Tensor) -> Tensor:
-        x = (x * weight).to(x.dtype) if weigh_input else x
-        raised = functional.linear(x, dense(up[expert], x.dtype), None if up_bias is None else up_bias[expert])
-        opened = expert_activation(raised, activation, alpha, limit)
-        lowered = functional.linear(
-            opened, dense(down[expert], x.dtype), None if down_bias is None else down_bias[expert]
-        )
-        return lowered.float() if weigh_input else lowered * weight
-
-    out = torch.zeros_like(x, dtype=torch.float32)
-    if x.device.type == "cpu":
-        ranked, order = ids.flatten().sort(stable=True)
-        present, counts = (each.tolist() for each in ranked.unique_consecutive(return_counts=True))
-        runs = (order // ids.shape[1]).split(counts), weights.flatten()[order, None].split(counts)
-        for expert, tokens, weight in zip(present, *runs, strict=True):
-            if expert >= 0:
-                out.index_add_(0, tokens, weighted(expert, x[tokens], weight))
-    else:
-        for expert in range(up.shape[0]):
-            chosen = ids == expert
-            weight = weights.where(chosen, 0).sum(1, keepdim=True)
-            out += weighted(expert, x, weight).where(chosen.any(1, keepdim=True), 0)
-    return out.to(x.dtype)
-
-
-def expert_activation(x: Tensor, activation: str, alpha: float, limit: float) -> Tensor:
     if activation == "relu2":
         return x.relu().square()
     if activation != "clamped_swiglu":
-        return gated_activation(x, activation)
+        return gated(x, activation)
     gate, up = x.float().chunk(2, -1)
     gate = gate.clamp(max=limit)
-    return (gate * (alpha * gate).sigmoid() * (up.clamp(-limit, limit) + 1)).to(x.dtype)
+    return (gate * _sigmoid(alpha * gate) * (up.clamp(-limit, limit) + 1)).to(x.dtype)
+
+
+def _sigmoid(x: Tensor) -> Tensor:
+    """torch's own rounds the last few elements of a tensor otherwise, so a row would depend on its batch."""
+    return 1 / (1 + (-x).exp())
 
 
 def router_logits(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """`linear` with a float32 result, since rounded logits would tie."""
-    if x.is_cuda and x.dtype != torch.float32:
-        out = torch.mm(x, weight.T, out_dtype=torch.float32)
-    else:
-        out = functional.linear(x.float(), weight.float())
+    if not x.is_cuda or x.dtype == torch.float32:
+        return Products().router_logits(x, weight, bias)
+    out = torch.mm(x, weight.T, out_dtype=torch.float32)
     return out if bias is None else out.add_(bias)
 
 

@@ -52,6 +52,10 @@ class Mixture(PartSpec):
     shared_gate: bool = False  # the sigmoid of one more projection multiplies it
 
     @property
+    def batch_invariant(self) -> bool:  # type: ignore[override]
+        return not self.shared_gate and (self.shared is None or self.shared.batch_invariant)
+
+    @property
     def widest(self) -> int:
         return max(2 * self.routing.top_k * self.expert.width, self.shared.widest if self.shared else 0)
 

@@ -24,7 +24,7 @@ def router_scores(logits: np.ndarray, scoring: str) -> np.ndarray:
 
 def group_scores(merits: np.ndarray, groups: int, group_top: int) -> np.ndarray:
     """[tokens, groups]: the sum of the `group_top` best merits in each run of consecutive experts."""
-    return np.sort(merits.reshape(len(merits), groups, -1))[..., -group_top:].sum(-1)
+    return np.sort(np.stack(np.split(merits, groups, axis=1), axis=1))[..., -group_top:].sum(-1)
 
 
 def expert_choice(

@@ -1,0 +1,69 @@
+"""Which tile `kernels/experts.py` takes."""
+
+from bisect import bisect_left
+from functools import cache
+from types import MappingProxyType
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from trueup_engine.kernels import interpreter
+from trueup_engine.ops.quantised import LANES, Matrix
+
+FEW_TOKENS = 16  # they fit one tile, and need no queues
+
+
+class Tile(NamedTuple):
+    rows: int  # of an expert's matrix
+    tokens: int
+    depth: int = 64  # a quantised matrix has its own
+    warps: int = 4
+    stages: int = 3
+    short: int = 0  # tokens of a second, smaller tile, for the ends of queues
+    tokens_first: bool = False  # whether they are the left operand
+    boxed: bool = False  # whether the tensor memory accelerator loads the matrix
+
+
+# Tuned on an H100, by encoding: for up to 8 tokens, and then for each load. A quantised tile has a warp for 16 rows.
+LOADS = (10, 24, 48, 192)  # the most tokens that an expert has on average; one more tile takes the rest
+_LARGE = Tile(256, 128, 64, 8, 4, 64, tokens_first=True, boxed=True)
+_DENSE = (*[Tile(64, 16, 128, 4, 4)] * 2, Tile(128, 32, 64, 4, 4), Tile(128, 64, 64, 4, 4, 16), _LARGE, _LARGE)
+_TALL, _WIDE = Tile(256, 128, 0, 16, 3, 32), Tile(128, 256, 0, 8, 3, 128)
+_BYTES = (
+    Tile(32, 8, 0, 2, 4),
+    Tile(64, 16, 0, 4, 4),
+    Tile(128, 32, 0, 8, 4),
+    Tile(128, 64, 0, 8, 4, 32),
+    *[Tile(128, 128, 0, 8, 3, 64)] * 2,
+)
+_UINT4 = (Tile(64, 8, 0, 4, 4), _BYTES[1], Tile(64, 32, 0, 4, 3, 16), _BYTES[3], _TALL, _WIDE)
+_E2M1 = (*_BYTES[:2], _UINT4[2], Tile(128, 64, 0, 8, 3), _TALL, _WIDE)
+TUNED = MappingProxyType({None: _DENSE, "e4m3": _BYTES, "int8": _BYTES, "uint4": _UINT4, "e2m1": _E2M1})
+
+
+def power_of_two(count: int, least: int = 1) -> int:
+    return max(least, 1 << (count - 1).bit_length())
+
+
+@cache
+def is_hopper(device: torch.device) -> bool:
+    return torch.cuda.get_device_capability(device) == (9, 0)
+
+
+def choose_tile(x: Tensor, matrix: Matrix, tokens: int, top_k: int) -> Tile:
+    experts, rows, inputs = matrix.shape
+    if interpreter.is_on():
+        sizes = min(512, power_of_two(rows, 16)), min(128, power_of_two(tokens, 16)), min(512, power_of_two(inputs, 16))
+        return Tile(*sizes, short=16 * (tokens > 64))
+    load = 0 if tokens <= 8 else 1 if tokens <= FEW_TOKENS else 1 + bisect_left(LOADS, tokens * top_k / experts)
+    if x.itemsize > 2 or not (isinstance(matrix, Tensor) or matrix.group % LANES == 0 or matrix.group >= inputs):
+        return Tile(64, 16, 32, 4, 2)  # these need many more registers
+    if not is_hopper(x.device):
+        return Tile(64, 16 if load < 3 else 64, 64, 4, 3)
+    return TUNED[None if isinstance(matrix, Tensor) else matrix.encoding][load]
+
+
+def one_tile(x: Tensor, matrix: Matrix) -> Tile:
+    """For any batch: the one for 32 tokens on each expert."""
+    return choose_tile(x, matrix, 32, matrix.shape[0])._replace(short=0)
