@@ -55,7 +55,7 @@ def test_an_impossible_layout_is_refused_with_its_rule(layout, rule, tiny):
 
 
 def test_experts_must_fill_the_ranks(moe):
-    with pytest.raises(BadOption, match="ep must divide the .* experts plus redundant"):
+    with pytest.raises(BadOption, match=r"ep must divide the .* experts plus redundant"):
         Engine(moe, "cpu", layout="tp=2,ep=2,redundant=1")
 
 

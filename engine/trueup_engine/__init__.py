@@ -7,6 +7,7 @@ from trueup_engine.images import Image, ImagePrompt
 from trueup_engine.parallel.pool import RankPool
 from trueup_engine.params import SamplingParams
 from trueup_engine.request import Completion, Update
+from trueup_engine.speculation.drafts import Draft, Proposer
 from trueup_engine.trace import OpRecord, StepTrace, Trace
 
 __all__ = [
@@ -15,11 +16,13 @@ __all__ = [
     "BadRequest",
     "CacheCorrupt",
     "Completion",
+    "Draft",
     "Engine",
     "EngineError",
     "Image",
     "ImagePrompt",
     "OpRecord",
+    "Proposer",
     "RankFailed",
     "RankPool",
     "SamplingParams",

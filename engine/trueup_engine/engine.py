@@ -36,6 +36,8 @@ from trueup_engine.request import Completion, Request, Update
 from trueup_engine.scheduler import Scheduler
 from trueup_engine.solo import Solo
 from trueup_engine.spec import Storage
+from trueup_engine.speculation.choosing import choose_speculator
+from trueup_engine.speculation.drafts import Proposer
 from trueup_engine.trace import StepTrace, Trace
 
 _DEFAULTS = SamplingParams()
@@ -59,7 +61,7 @@ class Engine:
         backend: BackendChoice | tuple[BackendChoice, BackendChoice] = None,
         layout: str | None = None,
         page_size: int | None = None,
-        speculate: str | None = None,
+        speculate: str | Proposer | None = None,
         *,
         pool_tokens: int | None = None,
         window_pool_tokens: int | None = None,
@@ -69,16 +71,17 @@ class Engine:
         prefix_cache: bool = True,
         graphs: bool | None = None,
         graph_tokens: int = 1,
+        draft_tokens: int = 4,
+        draft_branches: int = 1,
         deterministic: bool = False,
         trace: Trace | Callable[[StepTrace], None] | None = None,
         ranks: RankPool | None = None,
         rank_timeout: float = 300.0,
     ) -> None:
-        if speculate is not None:
-            raise BadOption(f"speculate={speculate!r}: speculative decoding is not implemented")
         options.require_positive(page_size=page_size, pool_tokens=pool_tokens, window_pool_tokens=window_pool_tokens)
         options.require_positive(max_requests=max_requests or 0, graph_tokens=graph_tokens or 0)
         options.require_positive(step_tokens=step_tokens, state_slots=state_slots)
+        options.require_positive(draft_tokens=draft_tokens or 0, draft_branches=draft_branches or 0)
         options.require_seconds(rank_timeout=rank_timeout)
         self.layout, self.device = Layout.parse(layout), options.choose_device(device)
         on_gpu = self.device.type != "cpu"
@@ -90,6 +93,7 @@ class Engine:
         require_fit(self.layout, self.spec)
         if deterministic:
             options.require_batch_invariant(self.spec)
+        self.speculator = choose_speculator(speculate, draft_tokens, draft_branches, self.spec, deterministic)
         saved_dtype = config.get("dtype") or config.get("torch_dtype") or "bf16"
         self.dtype = options.choose_dtype(dtype or (saved_dtype if on_gpu else "fp32"))
         self.kv_dtype = options.choose_dtype(kv_dtype or self.dtype, for_cache=True)
@@ -101,8 +105,12 @@ class Engine:
 
         step_tokens = step_tokens or (8192 if on_gpu else 1024)
         storage = Storage(page_size, self.dtype, self.kv_dtype, self.device, step_tokens)
-        limits = pools.Limits(step_tokens, max_requests, pool_tokens, window_pool_tokens, state_slots)
+        limits = pools.Limits(
+            step_tokens, max_requests, pool_tokens, window_pool_tokens, state_slots, draft_tokens * bool(speculate)
+        )
         setup = Setup(self.folder, config, self.layout, storage, limits, backend, deterministic, graphs, graph_tokens)
+        if self.speculator:
+            setup = replace(setup, graph_tokens=max(graph_tokens, draft_tokens + 1), trees=self.speculator.trees)
         self._loop: Solo | Pipeline
         if self.layout.ranks == 1:
             rank = Rank(setup, Mesh.of(self.layout, 0, len(self.spec.layers)))
@@ -208,6 +216,8 @@ class Engine:
 
     def stats(self) -> Stats:
         stats = self.lanes.stats(self._steps)
+        if self.speculator:
+            stats = replace(stats, proposed=self.speculator.proposed, accepted=self.speculator.accepted)
         if self._closed or isinstance(loop := self._loop, Solo):
             return stats
         return replace(stats, sent_bytes=tuple(loop.sent_bytes), placements=dict(loop.placements))
@@ -264,7 +274,9 @@ class Engine:
         def scheduler() -> Scheduler:
             page_size, limits = setup.storage.page_size, setup.limits
             cache = CacheManager(sizes.pages, page_size, prefix_cache=prefix_cache, state_slots=sizes.states)
-            return Scheduler(cache, limits.step_tokens, limits.max_requests, media=bool(self.spec.vision))
+            return Scheduler(
+                cache, limits.step_tokens, limits.max_requests, media=bool(self.spec.vision), speculator=self.speculator
+            )
 
         return Lanes(scheduler() for _ in range(self.layout.dp))
 

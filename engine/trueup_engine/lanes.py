@@ -25,6 +25,8 @@ class Stats:
     waiting: int
     preemptions: int
     pools: dict[str, PoolStats]  # "full", "window128", "recurrent", ...
+    proposed: int = 0  # draft tokens
+    accepted: int = 0
     sent_bytes: Sequence[int] = ()  # by each of several ranks, so far
     placements: Mapping[int, np.ndarray] = field(default_factory=dict)  # by layer, once experts have been rebalanced
 

@@ -48,6 +48,7 @@ class Pass:
     backend: Backend
     ops: Ops
     record: Recorder | None = None
+    nodes: Tensor | None = None  # for a recurrent model's drafts; see `node_table`
     media: Any = None  # for a vision model: what its spec has prepared
 
     def feed(self, token_ids: Tensor | None) -> None:

@@ -46,6 +46,7 @@ class Limits:
     pool_tokens: int | None = None
     window_pool_tokens: int | None = None
     state_slots: int | None = None
+    draft_tokens: int = 0
 
 
 def choose_sizes(
@@ -62,7 +63,9 @@ def choose_sizes(
     working = 4 * (6 * step_tokens * widest + 4 * min(step_tokens, MOST_LOGIT_ROWS) * model.vocab_size)
     budget, states = spare_bytes(storage.device, working * sharers) // sharers, 0
     if slot := sum(_bytes(_slot_layout(state, storage)) for mixer in mixers if (state := mixer.recurrent_state)):
-        states = limits.state_slots or min(_STATES_PER_REQUEST * limits.max_requests, budget // 2 // slot)
+        states = limits.state_slots or min(
+            (_STATES_PER_REQUEST + limits.draft_tokens) * limits.max_requests, budget // 2 // slot
+        )
         if states < 2:
             raise BadOption(f"a recurrent model needs at least 2 state_slots, and {storage.device} gives {states}")
         budget -= states * slot

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -39,6 +39,7 @@ class Setup:
     deterministic: bool
     graphs: bool | None
     graph_tokens: int
+    trees: bool = False  # whether drafts may branch
     transport: str | None = None  # between ranks
     sharers: int = 1  # ranks on this rank's device
 
@@ -61,6 +62,10 @@ class Rank:
         self.backends = self._covering(chosen, self.mixers, storage)
         if setup.deterministic and self.fallbacks:
             raise Unsupported(f"deterministic mode cannot fall back on torch: {next(iter(self.fallbacks.values()))}")
+        for layer, mixer in self.mixers.items() if setup.trees else ():
+            for asked in mixer.attention_specs(replace(storage, tree_mask=True)):
+                if asked.causal and (reasons := [why for each in self.backends for why in each.unsupported(asked)]):
+                    raise Unsupported(f"drafts cannot branch in layer {layer}: {reasons[0]}; set draft_branches=1")
         if setup.graphs and storage.device.type != "cpu" and not self.backends[1].capturable:
             name = "torch" if self.fallbacks else self.backends[1].name
             raise BadOption(f"graphs cannot be used: backend {name} cannot be captured")

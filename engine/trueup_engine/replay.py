@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
 from torch import Tensor
 
@@ -48,7 +49,7 @@ class Replay:
         self.runner = runner
         self.most_tokens = most_tokens
         self.graphs = runner.decode_backend.graphs(runner.device)
-        self.buckets: dict[tuple[int, ...], _Bucket] = {}
+        self.buckets: dict[tuple[Any, ...], _Bucket] = {}
 
     def hidden(self, step: Step, record: Recorder | None, token_ids: Tensor | None = None) -> Tensor:
         """The result has padding rows, and is valid until the next call. `token_ids`, if given, replace the step's."""
@@ -82,7 +83,7 @@ class Replay:
     def run(self, steps: Sequence[Step], forward: Forward, token_ids: Tensor | None = None, *, traced: bool) -> Tensor:
         """For steps that are padded to one shape. Besides their passes, `forward` reads only what that shape fixes."""
         runner, table = self.runner, next(iter(steps[0].page_tables.values()))
-        key = steps[0].rows, *table.shape, *(step.single_tokens for step in steps)
+        key = steps[0].rows, *table.shape, *(step.manner for step in steps)
         if key not in self.buckets:
             self.buckets[key] = _Bucket([StepBuffers(runner.device, static=True) for _ in steps])
         bucket = self.buckets[key]

@@ -4,6 +4,7 @@ import copy
 import math
 import secrets
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -93,12 +94,14 @@ class Request:
         self._prompt_scores: list[Scored] = []
         self._logits: list[Tensor] = []
 
-    def for_sampling(self) -> "Request":
-        """A light copy for another process. Of the tokens it keeps only their number, unless they are to be scored."""
+    def for_sampling(self, drafted: Sequence[int] = ()) -> "Request":
+        """A light copy, as if it had generated `drafted` too. Unless tokens are scored, it only counts them."""
         light: Any = copy.copy(self)
         scoring = self.params.prompt_logprobs and self.wanted_from < self.prompt_length
-        light.tokens = self.tokens[:] if scoring else range(len(self.tokens))
-        light.counts = self.counts.copy()
+        light.tokens = [*self.tokens, *drafted] if scoring else range(len(self.tokens) + len(drafted))
+        if self.params.penalised:
+            light.counts = self.counts.copy()
+            light.counts.update(drafted)
         light.marks = light.media = light._text = light._logprobs = light._tops = light._prompt_scores = (
             light._logits
         ) = None

@@ -13,11 +13,13 @@ from torch import Tensor
 
 from trueup_engine import pools
 from trueup_engine.backends.base import Backend, Buffers
+from trueup_engine.cache.pages import Chores
 from trueup_engine.errors import Unsupported
 from trueup_engine.graphs import HostArguments
 from trueup_engine.layers import LayerInputs, Pass, Sequences
 from trueup_engine.model import Model
 from trueup_engine.spec import PartSpec, Retention
+from trueup_engine.speculation.recurrence import node_table
 from trueup_engine.step import Step
 from trueup_engine.trace import Recorder
 
@@ -47,6 +49,7 @@ class Runner:
     ) -> None:
         """`mixers` are this rank's, by layer, with its own head counts."""
         self.model, self.mixers, self.storage = model, mixers, model.storage
+        self._for_trees = replace(self.storage, tree_mask=True)
         self.prefill_backend, self.decode_backend = backends
         self.device = model.storage.device
         self.caches: dict[int, list[Tensor]] = {}
@@ -77,15 +80,19 @@ class Runner:
         for members in self.kinds if step.rows else ():
             first, retention = members[0], self.retentions[members[0]]
             batch, kind_slots = step.ragged(retention, len(self.caches[first][0])), slots[retention]
-            plan = self.mixers[first].plan(self.storage, backend, batch, buffers.plans[first])
+            plan = self.mixers[first].plan(
+                self._for_trees if step.branches else self.storage, backend, batch, buffers.plans[first]
+            )
             for layer in members:
                 layers[layer] = LayerInputs(self.caches[layer], kind_slots, plan)
-        sequences = None
-        if self.states and step.state_slots is not None:
+        sequences = nodes = None
+        if self.states and step.draft_nodes > 1:
+            nodes = buffers.inputs.upload("nodes", node_table(step))
+        elif self.states and step.state_slots is not None:
             sequences = Sequences(*_upload_each(buffers.inputs, "sequences", [step.q_lens, *step.state_slots.T]))
         media = vision.prepare(step, buffers.inputs) if (vision := self.model.spec.vision) else None
         inputs = token_ids, positions, layers, self.states, sequences, step.single_tokens
-        return Pass(*inputs, backend, backend.ops, media=media)
+        return Pass(*inputs, backend, backend.ops, nodes=nodes, media=media)
 
     def hidden(self, step: Step, record: Recorder | None, token_ids: Tensor | None = None) -> Tensor:
         """Store the step's keys, and return its last hidden state [rows, hidden]."""
@@ -103,12 +110,19 @@ class Runner:
                 joined += arguments
         return joined
 
-    def clear(self, retention: Retention, pages: Sequence[int]) -> None:
-        index = Buffers(self.device).upload("pages", np.array(pages, np.int64))
-        for layer, caches in self.caches.items():
-            if self.retentions[layer] == retention:
+    def tidy(self, chores: Mapping[Retention, Chores]) -> None:
+        upload = partial(Buffers(self.device).upload, "indices")
+        for retention, (moves, spoiled) in chores.items():
+            own = [layer for layer in self.caches if self.retentions[layer] == retention]
+            caches = [cache.view(torch.uint8) for layer in own for cache in self.caches[layer]]
+            if moves:
+                sources, targets = upload(np.array(moves, np.int64).T)
+                for slots in (cache.flatten(0, 1) for cache in caches):
+                    slots.index_copy_(0, targets, slots.index_select(0, sources))
+            if spoiled:
+                pages = upload(np.array(spoiled, np.int64))
                 for cache in caches:
-                    cache.view(torch.uint8).index_fill_(0, index, 0)
+                    cache.index_fill_(0, pages, 0)
 
     def logits(self, step: Step, hidden: Tensor, record: Recorder | None) -> Tensor:
         """float32 [step.logit_rows, vocabulary]."""

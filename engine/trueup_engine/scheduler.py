@@ -2,12 +2,16 @@
 
 from collections import OrderedDict
 from collections.abc import Container, Sequence
+from dataclasses import replace
+from itertools import islice, repeat
 
 import numpy as np
 
 from trueup_engine.cache.manager import CacheManager, Lease
-from trueup_engine.cache.pages import JUNK_PAGE
+from trueup_engine.cache.pages import JUNK_PAGE, PADDING_PAGE
 from trueup_engine.request import Outcome, Request, Update
+from trueup_engine.speculation.drafts import NO_DRAFT, Draft
+from trueup_engine.speculation.speculator import Speculator
 from trueup_engine.step import Step, last_indices
 
 MOST_LOGIT_ROWS = 1024  # a row is as long as the vocabulary, so scoring long prompts is spread over steps
@@ -16,8 +20,17 @@ MOST_LOGIT_ROWS = 1024  # a row is as long as the vocabulary, so scoring long pr
 class Scheduler:
     """First come, first served. Under memory pressure the youngest request gives way, and is recomputed later."""
 
-    def __init__(self, cache: CacheManager, step_tokens: int, max_requests: int, *, media: bool = False) -> None:
+    def __init__(
+        self,
+        cache: CacheManager,
+        step_tokens: int,
+        max_requests: int,
+        *,
+        media: bool = False,
+        speculator: Speculator | None = None,
+    ) -> None:
         self.media = media  # whether requests can have images
+        self.speculator = speculator
         self.cache = cache
         self.step_tokens = step_tokens
         self.max_requests = max_requests
@@ -36,7 +49,7 @@ class Scheduler:
             del self.waiting[request_id]
         return self.requests.pop(request_id)
 
-    def schedule(self, flying: Container[int] = (), most_requests: int | None = None) -> Step:
+    def schedule(self, flying: Container[int] = (), most_requests: int | None = None, *, drafts: bool = True) -> Step:
         """Reserve pages for the next step. If that step is never committed, the next call offers its work again.
 
         Requests that are `flying` are in a step that is not yet committed. They neither run nor give way.
@@ -61,7 +74,8 @@ class Scheduler:
                 work.append((request_id, lease, count, scored))
                 budget -= count
                 logit_rows -= max(0, scored - 1)
-        return self._build(work)
+        step = self._build(work)
+        return self._with_drafts(step, self.speculator, min(budget, logit_rows)) if self.speculator and drafts else step
 
     def foresee(self, step: Step) -> Step | None:
         """Before `step` is committed: the one after it, but for its token ids, if no request arrives or stops early.
@@ -75,6 +89,8 @@ class Scheduler:
             request, known = self.requests[request_id], len(lease.tokens)
             if lease.computed + 1 < known or not request.max_tokens:
                 return None
+            if self.speculator and self.speculator.proposer.propose(request):  # a draft is worth more
+                return None
             if known + 1 < request.prompt_length + request.max_tokens:
                 if self.cache.reserve(lease, 2, steps=2) < 2:
                     return None
@@ -82,17 +98,34 @@ class Scheduler:
         return self._build(work, uncommitted=1) if work else None
 
     def commit(self, step: Step, outcomes: Sequence[Outcome]) -> list[Update]:
-        updates = []
-        for request_id, count, outcome in zip(step.request_ids, step.q_lens.tolist(), outcomes, strict=True):
+        """`outcomes` has one for each request, or for each node of its draft."""
+        updates, remaining = [], iter(outcomes)
+        for request_id, count, draft in zip(
+            step.request_ids, step.q_lens.tolist(), step.drafts or repeat(NO_DRAFT), strict=False
+        ):
+            own = list(islice(remaining, len(draft) + 1))
             if (lease := self.running.get(request_id)) is None:  # aborted in flight
                 continue
-            self.cache.advance(lease, count)
-            update = self.requests[request_id].accept(outcome, lease.computed)
-            if update is not None:
-                updates.append(update)
-                if update.completion is not None:
-                    self.remove(request_id)
+            request = self.requests[request_id]
+            if draft and self.speculator:
+                updates += self.speculator.commit(self.cache, request, lease, draft, own)
+            else:
+                self.cache.advance(lease, count)
+                updates += filter(None, [request.accept(own[0], lease.computed)])
+            if updates and updates[-1].completion and updates[-1].request_id == request_id:
+                self.remove(request_id)
         return updates
+
+    def _with_drafts(self, step: Step, speculator: Speculator, rows: int) -> Step:
+        leases = [self.running[request_id] for request_id in step.request_ids]
+        work = [(self.requests[request_id], lease) for request_id, lease in zip(step.request_ids, leases, strict=True)]
+        if not any(drafts := speculator.drafts(self.cache, work, rows)):
+            return step
+        added = list(map(len, drafts))
+        counts = (step.q_lens + added).tolist(), (step.logit_counts + added).tolist()
+        step = self._build(list(zip(step.request_ids, leases, *counts, strict=True)), drafts=drafts)
+        branches = speculator.trees and all(len(each.tokens) - each.computed == 1 for each in leases)
+        return replace(step, drafts=tuple(drafts), draft_nodes=speculator.tokens + 1, branches=branches)
 
     def _admit(self) -> int | None:
         if not self.waiting or len(self.running) >= self.max_requests:
@@ -129,13 +162,19 @@ class Scheduler:
         media = self.requests[request_id].media
         return media and media.within(int(end - count), int(end))
 
-    def _build(self, work: list[tuple[int, Lease, int, int]], uncommitted: int = 0) -> Step:
+    def _build(
+        self, work: list[tuple[int, Lease, int, int]], uncommitted: int = 0, drafts: Sequence[Draft] = ()
+    ) -> Step:
         request_ids, leases, counts, scored = zip(*work, strict=True) if work else ((), (), (), ())
         q_lens = np.array(counts, np.int32)
         kv_lens = np.array([lease.computed + uncommitted for lease in leases], np.int32) + q_lens
         tokens: list[int] = []
-        for lease, count in zip(leases, counts, strict=True):
+        positions = kv_lens.astype(np.int64) - 1 if sum(counts) == len(work) else last_indices(kv_lens, q_lens)
+        for lease, count, draft in zip(leases, counts, drafts or repeat(NO_DRAFT), strict=False):
             tokens += lease.tokens[lease.computed : lease.computed + count]
+            if draft:
+                positions[len(tokens) - 1 :][:count] = lease.computed + np.array(draft.depths)
+                tokens += draft.tokens
         max_pages = max((len(lease.tables[0]) for lease in leases), default=1)
         tables = {}
         for group in self.cache.groups:
@@ -143,16 +182,19 @@ class Scheduler:
             for row, lease in enumerate(leases):
                 pages = lease.tables[group.index]
                 table[row, : len(pages)] = pages
-        states = [lease.states.slots[uncommitted : uncommitted + 2] for lease in leases if lease.states]
+        width = 2 + (self.speculator.tokens if drafts and self.speculator else 0)
+        states = [
+            (lease.states.slots + [PADDING_PAGE] * width)[uncommitted:][:width] for lease in leases if lease.states
+        ]
         return Step(
             request_ids=request_ids,
             token_ids=np.array(tokens, np.int64),
-            positions=kv_lens.astype(np.int64) - 1 if len(tokens) == len(work) else last_indices(kv_lens, q_lens),
+            positions=positions,
             q_lens=q_lens,
             kv_lens=kv_lens,
             logit_counts=np.array(scored, np.int32),
             page_tables=tables,
             page_size=self.cache.page_size,
             media=tuple(map(self._media, request_ids, q_lens, kv_lens)) if self.media else (),
-            state_slots=np.array(states, np.int32).reshape(-1, 2) if self.cache.states else None,
+            state_slots=np.array(states, np.int32).reshape(-1, width) if self.cache.states else None,
         )

@@ -4,12 +4,15 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
+from trueup_engine.cache.pages import Chores
 from trueup_engine.overlap import HeadStart
 from trueup_engine.rank import Rank
 from trueup_engine.replayed_draws import ReplayedDraws
 from trueup_engine.request import Request, Update
 from trueup_engine.sampling import Reading, read_out
 from trueup_engine.scheduler import Scheduler
+from trueup_engine.spec import Retention
+from trueup_engine.speculation.speculator import by_node
 from trueup_engine.step import Step
 from trueup_engine.trace import Recorder, StepTrace, Trace
 
@@ -20,21 +23,22 @@ class Solo:
         self.runner, self.replay = rank.runner, rank.replay
         self._draws = ReplayedDraws(self.runner, self.replay.graphs) if self.replay else None
         self._head_start: HeadStart | None = None
+        self._chores: list[dict[Retention, Chores]] = []  # kept until they are done
         self._steps = 0
 
     def advance(self, trace: Trace | None, *, overlap: bool) -> list[Update]:
         """Run one step. If it raises, the next call tries the same work."""
-        scheduler, step = self.scheduler, self.scheduler.schedule()
+        scheduler, step = self.scheduler, self.scheduler.schedule(drafts=self._head_start is None)
         started, self._head_start = self._head_start, None
         if started:
             started.write_off(scheduler)
         record = Recorder([step], trace.layers) if trace else None
         requests = [scheduler.requests[request_id] for request_id in step.request_ids]
         with self.rank.running():
-            for group in scheduler.cache.groups:
-                if group.to_clear:
-                    self.runner.clear(group.retention, group.to_clear)
-                    group.to_clear.clear()
+            self._chores += filter(None, [scheduler.cache.take_chores()])
+            while self._chores:
+                self.runner.tidy(self._chores[0])
+                del self._chores[0]
             hidden = started.hidden_for(step) if started and not trace else None
             if hidden is None:
                 hidden = (self.replay or self.runner).hidden(step, record)
@@ -45,14 +49,15 @@ class Solo:
             for request_id in overflowed:
                 scheduler.cache.spoil(scheduler.running[request_id])
         if trace and record:
-            trace.callback(StepTrace(self._steps, 0, step, record.records))
+            trace.callback(StepTrace(self._steps, 0, step, record.merged() if step.drafts else record.records))
         self._steps += 1
         return scheduler.commit(step, outcomes)
 
     def _read_out(
         self, step: Step, hidden: Tensor, requests: Sequence[Request], record: Recorder | None, overlap: bool
     ) -> Reading:
-        if overlap and self._draws and not record and (reading := self._draws.read_out(step, hidden, requests)):
+        nodes, requests = by_node(step, requests)
+        if overlap and self._draws and not record and (reading := self._draws.read_out(nodes, hidden, requests)):
             return reading
         ops = self.runner.backend_for(step).ops
-        return read_out(self.runner.logits(step, hidden, record), hidden, step, requests, ops)
+        return read_out(self.runner.logits(step, hidden, record), hidden, nodes, requests, ops)

@@ -12,6 +12,7 @@ from trueup_engine.groups import Group
 
 if TYPE_CHECKING:
     from trueup_engine.layers import Part
+    from trueup_engine.quantisation import Scheme
     from trueup_engine.weights import Weights
 
 
@@ -63,10 +64,12 @@ class Storage:
     kv_dtype: torch.dtype
     device: torch.device
     step_tokens: int = 8192  # the most rows of a step, which bounds its working memory
+    tree_mask: bool = False  # for planning a step whose drafts branch
 
     def attention(self, q_heads: int, kv_heads: int, dk: int, dv: int, scale: float, **options: Any) -> AttentionSpec:
         quantised = self.kv_dtype.itemsize == 1
         sizes = q_heads, kv_heads, dk, dv, self.page_size
+        options = {"has_tree_mask": self.tree_mask and options.get("causal", True)} | options
         return AttentionSpec(*sizes, self.dtype, self.kv_dtype, self.device, scale, has_kv_scales=quantised, **options)
 
 
@@ -142,7 +145,7 @@ class ModelSpec:
     embedding_scale: float = 1.0
     logit_scale: float = 1.0
     unused: tuple[str, ...] = ()  # prefixes of tensors that plain decoding leaves on disk, such as draft layers
-    quantisation: Any = None
+    quantisation: "Scheme | None" = None
     vision: Any = None
 
     @property

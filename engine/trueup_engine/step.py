@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import compress
 from typing import Any
 
@@ -11,6 +12,7 @@ from trueup_engine.backends.base import Ragged
 from trueup_engine.cache.pages import JUNK_PAGE, PADDING_PAGE
 from trueup_engine.cache.states import ZEROS
 from trueup_engine.spec import Retention
+from trueup_engine.speculation.drafts import Draft
 
 
 @dataclass(frozen=True)
@@ -25,8 +27,11 @@ class Step:
     logit_counts: np.ndarray  # int32 [requests]: logits are wanted for this many of its last rows
     page_tables: Mapping[Retention, np.ndarray]  # int32 [requests, max_pages]
     page_size: int
-    state_slots: np.ndarray | None = None  # int32 [requests, 2]: the recurrent state that each reads, and writes
+    state_slots: np.ndarray | None = None  # int32 [requests, 1 + nodes]: the recurrent state read, and those written
     media: tuple[Any, ...] = ()  # for a vision model: what each request's rows need of its images, or None
+    drafts: tuple[Draft, ...] = ()  # if any request has one: each one's. Its rows are then the draft's nodes
+    draft_nodes: int = 1  # then the most that any request may have, so that graphs need few shapes
+    branches: bool = False  # then whether attention takes a tree mask
 
     @property
     def rows(self) -> int:
@@ -41,14 +46,19 @@ class Step:
         return self.longest_query <= 1
 
     @property
+    def manner(self) -> tuple[bool, int, bool]:
+        """All that decides, beside its shapes, which kernels run."""
+        return self.single_tokens, self.draft_nodes, self.branches
+
+    @property
     def eager(self) -> bool:
         """Whether it has work that no graph holds: rows that stand for an image."""
         return any(each and each.images for each in self.media)
 
     @property
     def middle(self) -> int:
-        """The row at which to split. A recurrent state is read and written once a step, so its request stays whole."""
-        if self.state_slots is None or not self.rows:
+        """The row at which to split. A request stays whole if it has recurrent state or a draft."""
+        if (self.state_slots is None and not self.drafts) or not self.rows:
             return (self.rows + 1) // 2
         ends = self.q_lens.cumsum()
         return int(ends[np.abs(2 * ends - self.rows).argmin()])
@@ -62,6 +72,16 @@ class Step:
     def logit_rows(self) -> np.ndarray:
         return last_indices(self.q_lens.cumsum(), self.logit_counts)
 
+    @cached_property
+    def tree_mask(self) -> np.ndarray | None:
+        """bool [rows, draft_nodes]."""
+        if not self.branches:
+            return None
+        mask = np.zeros((self.rows, self.draft_nodes), bool)
+        for draft, end in zip(self.drafts, self.q_lens.cumsum().tolist(), strict=False):
+            mask[end - len(draft) - 1 : end, : len(draft) + 1] = draft.mask()
+        return mask
+
     def slots(self, retention: Retention) -> np.ndarray:
         """int64 [rows]: page * page_size + offset, where each row's key is stored."""
         pages, offsets = np.divmod(last_indices(self.kv_lens, self.q_lens), self.page_size)
@@ -71,12 +91,13 @@ class Step:
         return slots
 
     def ragged(self, retention: Retention, pool_pages: int | None = None) -> Ragged:
-        return Ragged(self.q_lens, self.kv_lens, self.page_tables[retention], self.rows, pool_pages=pool_pages)
+        return Ragged(self.q_lens, self.kv_lens, self.page_tables[retention], self.rows, self.tree_mask, pool_pages)
 
     def pad(self, rows: int, requests: int, max_pages: int) -> "Step":
         """The same work in larger shapes. Padding requests have no queries and no keys."""
         tables = {key: _grown(table, (requests, max_pages), JUNK_PAGE) for key, table in self.page_tables.items()}
-        states = None if self.state_slots is None else _grown(self.state_slots, (requests, 2), (ZEROS, PADDING_PAGE))
+        if (states := self.state_slots) is not None:
+            states = _grown(states, (requests, states.shape[1]), (ZEROS, *[PADDING_PAGE] * (states.shape[1] - 1)))
         return replace(
             self,
             token_ids=_grown(self.token_ids, (rows,)),
@@ -108,6 +129,7 @@ class Step:
             page_tables={key: table[kept] for key, table in self.page_tables.items()},
             state_slots=None if self.state_slots is None else self.state_slots[kept],
             media=tuple(compress(self.media, kept)),
+            drafts=tuple(compress(self.drafts, kept)),
         )
 
 

@@ -78,9 +78,13 @@ class Recorder:
         other._rows = rows
         return other
 
+    def within(self, rows: np.ndarray) -> "Recorder":
+        """For tensors that hold these of its own rows. Any past the end is padding."""
+        return self.on(np.append(self._rows, -1)[rows.clip(max=len(self._rows))])
+
     def at(self, row: int) -> "Recorder":
         """For tensors whose one row belongs with this one."""
-        return self.on(self._rows[row : row + 1])
+        return self.within(np.array([row]))
 
     def __call__(
         self,
@@ -104,7 +108,7 @@ class Recorder:
             self.records.append(OpRecord(layer, op, copies(inputs), copies(outputs), *identity, shares, partial))
 
     def merged(self) -> list[OpRecord]:
-        """One record for each operation, where overlap has run it once for each half."""
+        """One record for each operation, where it has run for each half of a step or each node of a draft."""
         joined: dict[tuple[int | None, str], OpRecord] = {}
         for record in self.records:
             if (first := joined.setdefault((record.layer, record.op), record)) is not record:

@@ -22,6 +22,9 @@ def command(
     ] = None,
     layout: Annotated[str | None, Option(help="The parallel layout, such as tp=4,dp=2.")] = None,
     loads: Annotated[str, Option(help="Requests for each attention group, such as 0,1,6. [default: routed]")] = "",
+    speculate: Annotated[str | None, Option(help="ngram, nextn, or an EAGLE checkpoint.")] = None,
+    draft_tokens: Annotated[int, Option(help="The most guessed tokens in a step.")] = 4,
+    draft_branches: Annotated[int, Option(help="The most guesses for one place.")] = 1,
     page_size: Annotated[
         int | None, Option(min=1, max=4096, help="Tokens per page. [default: 16, or what the backend prefers]")
     ] = None,
@@ -61,6 +64,9 @@ def command(
             backend=backend,
             layout=layout,
             loads=loads,
+            speculate=speculate,
+            draft_tokens=draft_tokens,
+            draft_branches=draft_branches,
             page_size=page_size,
             tokens=tokens,
             seed=seed,

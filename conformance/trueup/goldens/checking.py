@@ -8,7 +8,7 @@ from pathlib import Path
 
 from trueup.errors import CannotRun, Unavailable
 from trueup.goldens import REFERENCE, SUITE
-from trueup.goldens.manifest import read_goldens
+from trueup.goldens.manifest import read_goldens, spelled
 from trueup.goldens.request import JUDGE, Request
 from trueup.harness.isolation import Died, Isolated
 from trueup.harness.worker import LOAD_SECONDS
@@ -26,7 +26,7 @@ def check_goldens(
     """One result for each target; by default the reference and every backend. Refuses bad files before any runs."""
     folder, device = folder.resolve(), device.strip().lower()
     stored = read_goldens(folder)
-    names = list(dict.fromkeys(name.strip().lower().replace("-", "_") for name in only))
+    names = list(dict.fromkeys(spelled(name, stored.sets) for name in only))
     for name in names or stored.sets:
         stored.read(name)
     with closing(Isolated()) as process:

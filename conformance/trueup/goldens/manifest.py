@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path, PurePosixPath
@@ -133,3 +133,9 @@ def write_goldens(old: Goldens, sets: Mapping[str, StoredSet], contents: Mapping
         (old.folder / path).unlink(missing_ok=True)
         with suppress(OSError):  # only an empty folder goes
             (old.folder / path).parent.rmdir()
+
+
+def spelled(name: str, known: Iterable[str]) -> str:
+    """A set's name, whatever its case, and with hyphens or underscores."""
+    plain = name.strip().lower().replace("-", "_")
+    return next((each for each in known if each.replace("-", "_") == plain), plain)

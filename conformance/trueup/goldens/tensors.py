@@ -16,7 +16,7 @@ Arrays = dict[str, np.ndarray]
 _TYPES = MappingProxyType(
     {"F64": np.float64, "F32": np.float32, "F16": np.float16, "BF16": FORMATS["bf16"]}
     | {"F8_E4M3": FORMATS["e4m3"], "F8_E5M2": FORMATS["e5m2"]}
-    | {"I64": np.int64, "I32": np.int32, "I8": np.int8, "U8": np.uint8, "BOOL": np.bool_}
+    | {"I64": np.int64, "I32": np.int32, "I16": np.int16, "I8": np.int8, "U8": np.uint8, "BOOL": np.bool_}
 )
 
 

@@ -11,7 +11,7 @@ import numpy as np
 from trueup.budgets.golden import REFERENCE_SHARE, SAME_BUDGET
 from trueup.errors import CannotRun
 from trueup.goldens import models, operations
-from trueup.goldens.manifest import (
+from trueup.goldens.manifest import spelled, (
     LOGITS,
     MANIFEST,
     MODEL,
@@ -51,7 +51,7 @@ def plan_update(folder: Path, only: Sequence[str] = ()) -> Update:
     old = read_goldens(folder) if (folder / MANIFEST).exists() else Goldens(folder, {})
     known, update = [*operation_names(), *FAMILIES], Update(old, dict(old.sets))
     every = dict.fromkeys([*known, *old.sets])
-    for name in dict.fromkeys(name.strip().lower().replace("-", "_") for name in only) or every:
+    for name in dict.fromkeys(spelled(name, every) for name in only) or every:
         if name not in every:
             raise CannotRun(f"{name!r} is neither an operation nor a model; choose from {', '.join(every)}")
         if name in known:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import fields, replace
+from typing import Any
 
 from hypothesis import strategies
 
@@ -28,14 +29,14 @@ def why_not(family: str, layout: str) -> str | None:
 
 @strategies.composite
 def plans(draw: strategies.DrawFn, base: Plan) -> Plan:
-    def one_of(*values: object) -> strategies.SearchStrategy:
+    def one_of(*values: Any) -> strategies.SearchStrategy[Any]:
         return strategies.sampled_from(values)
 
     family = draw(one_of(*FAMILIES))
     shapes = [(tp, pp) for tp in (1, 2, 4, 8) for pp in (1, 2, 3) if 1 < tp * pp <= MOST_RANKS]
     tp, pp = draw(one_of(*((tp, pp) for tp, pp in shapes if not why_not(family, f"tp={tp},dp={tp},pp={pp}"))))
     divisors, layout = [size for size in (1, 2, 4, 8) if size <= tp], f"tp={tp},pp={pp}"
-    choices = {
+    choices: dict[str, list[Any]] = {
         "dp": divisors,
         "ep": divisors,
         "redundant": [0, 2, 8],

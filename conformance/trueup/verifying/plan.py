@@ -25,6 +25,9 @@ class Plan:
     seed: int = 0
     precision: str = ""  # besides what the attention function itself declares
     loads: str = ""  # requests for each attention group, as in "0,1,6"; if empty, the engine routes the usual ones
+    speculate: str | None = None
+    draft_tokens: int = 4
+    draft_branches: int = 1
     directory: str = field(default_factory=lambda: str(Path.cwd()))  # where relative paths start
 
     def blank_result(self) -> Result:

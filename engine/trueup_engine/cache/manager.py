@@ -1,11 +1,11 @@
 """Which request holds which pages, and which prefixes can be reused."""
 
 from array import array
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from types import MappingProxyType
 
-from trueup_engine.cache.pages import JUNK_PAGE, PageGroup, Pool
+from trueup_engine.cache.pages import JUNK_PAGE, Chores, PageGroup, Pool
 from trueup_engine.cache.radix import Key, Node
 from trueup_engine.cache.states import StateLease, StatePool, chunk_end
 from trueup_engine.spec import Retention
@@ -98,7 +98,23 @@ class CacheManager:
         for group, table in zip(self.groups, lease.tables, strict=True):
             group.spoiled.update(table[lease.computed // self.page_size :])
 
-    def advance(self, lease: Lease, count: int) -> None:
+    def keep(self, lease: Lease, path: Sequence[int]) -> None:
+        """`advance`, after a step that stored a draft's nodes, of which those on `path` hold."""
+        for group, table in zip(self.groups, lease.tables, strict=True):
+            for place, node in enumerate(path):
+                if node != place:
+                    ends = (divmod(lease.computed + each, self.page_size) for each in (node, place))
+                    source, target = (table[page] * self.page_size + offset for page, offset in ends)
+                    group.to_move.append((source, target))
+        if lease.states:
+            slots = lease.states.slots
+            slots.insert(1, slots.pop(1 + path[-1]))
+        self.advance(lease, len(path), drafted=True)
+        if self.states and lease.states:
+            while len(lease.states.slots) > 1:
+                self.states.release(lease.states.slots.pop())
+
+    def advance(self, lease: Lease, count: int, *, drafted: bool = False) -> None:
         """`count` more tokens are stored: publish the pages that they filled, and let go of those behind a window."""
         before = lease.computed
         lease.computed += count
@@ -113,7 +129,7 @@ class CacheManager:
                     group.publish(table[index], node)
         if self.states and lease.states:
             reached = lease.path[-1] if shareable and lease.computed % self.page_size == 0 else None
-            self.states.advance(lease.states, reached, decoding=count == 1)
+            self.states.advance(lease.states, reached, decoding=drafted or count == 1)
         for group in self.groups:
             if group.retention.span:
                 table = lease.tables[group.index]
@@ -141,12 +157,13 @@ class CacheManager:
                 evicted += 1
         return evicted
 
-    def take_spoiled(self) -> dict[Retention, list[int]]:
-        """The released pages that must be zeroed before the next step runs."""
-        pages = {group.retention: group.to_clear for group in self.groups if group.to_clear}
+    def take_chores(self) -> dict[Retention, Chores]:
+        chores = {}
         for group in self.groups:
-            group.to_clear = []
-        return pages
+            if group.to_move or group.to_clear:
+                chores[group.retention] = Chores(group.to_move, group.to_clear)
+                group.to_move, group.to_clear = [], []
+        return chores
 
     def cached_tokens(self, tokens: list[int], reusable: int, marks: Marks) -> int:
         """How far the keys of this prompt are stored."""

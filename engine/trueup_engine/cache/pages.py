@@ -1,6 +1,7 @@
 """The pages of one pool."""
 
 from collections import OrderedDict
+from typing import NamedTuple
 
 from trueup_engine.cache.radix import Node
 from trueup_engine.spec import Retention
@@ -8,6 +9,13 @@ from trueup_engine.spec import Retention
 JUNK_PAGE = 0  # unused page table entries point here; nothing writes it
 PADDING_PAGE = 1  # padding tokens write here; nothing reads it
 SPARE_PAGES = 2
+
+
+class Chores(NamedTuple):
+    """What a pool needs before the next step runs, in this order."""
+
+    moves: list[tuple[int, int]]  # the keys of accepted draft tokens, from slot to slot
+    spoiled: list[int]  # pages to zero
 
 
 class Pool:
@@ -81,3 +89,4 @@ class PageGroup(Pool):
     def __init__(self, index: int, retention: Retention, capacity: int) -> None:
         super().__init__(index, capacity)
         self.retention, self.name = retention, str(retention)
+        self.to_move: list[tuple[int, int]] = []

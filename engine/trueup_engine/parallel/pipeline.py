@@ -41,10 +41,10 @@ class Pipeline:
             return False
         pairs = list(zip(self.lanes, steps, strict=True))
         requests = [[lane.requests[key].for_sampling() for key in step.request_ids] for lane, step in pairs]
-        to_clear = [lane.cache.take_spoiled() for lane in self.lanes]
+        chores = [lane.cache.take_chores() for lane in self.lanes]
         due = bool(self.layout.rebalance and self._launched and self._launched % self.layout.rebalance == 0)
         task = Task(
-            self._launched, steps, requests, to_clear, Tracing(trace.layers) if trace else None, self.rebalance or due
+            self._launched, steps, requests, chores, Tracing(trace.layers) if trace else None, self.rebalance or due
         )
         self.rebalance = False
         self.crew.launch(task)

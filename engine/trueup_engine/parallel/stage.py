@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from trueup_engine.backends.base import Buffers
+from trueup_engine.cache.pages import Chores
 from trueup_engine.groups import Group
 from trueup_engine.layers import Pass
 from trueup_engine.mesh import Mesh
@@ -24,6 +25,7 @@ from trueup_engine.request import Outcome, Request
 from trueup_engine.runner import StepBuffers
 from trueup_engine.sampling import read_out
 from trueup_engine.spec import Retention
+from trueup_engine.speculation.speculator import by_node
 from trueup_engine.step import Step
 from trueup_engine.trace import OpRecord, Recorder, Tracing
 
@@ -35,7 +37,7 @@ class Task:
     index: int
     steps: Sequence[Step]  # an idle lane's has no requests
     requests: Sequence[Sequence[Request]]  # as much of them as sampling needs
-    to_clear: Sequence[Mapping[Retention, Sequence[int]]]
+    chores: Sequence[Mapping[Retention, Chores]]
     tracing: Tracing | None
     rebalance: bool  # first place the experts anew
 
@@ -61,8 +63,7 @@ class Stage(Rank):
         reply, mesh = Reply(), self.mesh
         record = Recorder(task.steps, task.tracing.layers) if task.tracing else None
         with self.running():
-            for retention, pages in task.to_clear[mesh.lane].items():
-                self.runner.clear(retention, pages)
+            self.runner.tidy(task.chores[mesh.lane])
             if task.rebalance:
                 reply.placements = self.rebalance()
             hidden = self.hidden(task.steps, record)
@@ -70,7 +71,9 @@ class Stage(Rank):
                 self.relay.send(hidden)
             elif (logits := self.logits(task.steps, hidden, record)) is not None:
                 step = task.steps[mesh.lane]
-                reading = read_out(logits, hidden, step, task.requests[mesh.lane], self.runner.backend_for(step).ops)
+                reading = read_out(
+                    logits, hidden, *by_node(step, task.requests[mesh.lane]), self.runner.backend_for(step).ops
+                )
                 reply.outcomes, reply.overflowed = reading.wait()
         reply.records, reply.calls = record.merged() if record else [], self.journal.calls
         return reply

@@ -1,0 +1,95 @@
+"""A request's guessed tokens, and who guesses them."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+if TYPE_CHECKING:
+    from trueup_engine.request import Request
+
+
+@dataclass(frozen=True)
+class Draft:
+    """A tree. Node 0 is the request's last token, and node i + 1 has `tokens[i]` and the parent `parents[i]`."""
+
+    tokens: tuple[int, ...]
+    parents: tuple[int, ...]
+
+    def __post_init__(self) -> None:
+        if len(self.tokens) != len(self.parents) or any(not 0 <= up <= at for at, up in enumerate(self.parents)):
+            raise ValueError(f"each token of a draft needs a parent that comes before it, not {self.parents}")
+
+    @classmethod
+    def of(cls, *guesses: Sequence[int]) -> "Draft":
+        """From continuations, the likeliest first. They share the nodes of a common beginning."""
+        nodes: dict[tuple[int, int], int] = {}
+        for guess in guesses:
+            node = 0
+            for token in guess:
+                node = nodes.setdefault((node, token), len(nodes) + 1)
+        return cls(tuple(token for _, token in nodes), tuple(parent for parent, _ in nodes))
+
+    def __len__(self) -> int:
+        return len(self.tokens)
+
+    @cached_property
+    def paths(self) -> list[list[int]]:
+        """For each node, those from the root to it."""
+        paths = [[0]]
+        for node, parent in enumerate(self.parents, 1):
+            paths.append([*paths[parent], node])
+        return paths
+
+    @property
+    def depths(self) -> list[int]:
+        return [len(path) - 1 for path in self.paths]
+
+    @property
+    def is_chain(self) -> bool:
+        return self.parents == tuple(range(len(self)))
+
+    def child(self, node: int, token: int) -> int | None:
+        edges = zip(self.parents, self.tokens, strict=True)
+        return next((child for child, edge in enumerate(edges, 1) if edge == (node, token)), None)
+
+    def mask(self) -> np.ndarray:
+        """bool [nodes, nodes]: each sees its path."""
+        mask = np.zeros((len(self) + 1,) * 2, bool)
+        for node, path in enumerate(self.paths):
+            mask[node, path] = True
+        return mask
+
+    def cut(self, count: int, depth: int) -> "Draft":
+        """The first `count` tokens among those no deeper than `depth`."""
+        if len(self) <= min(count, depth):
+            return self
+        return self._only([node for node, level in enumerate(self.depths) if 0 < level <= depth][: max(count, 0)])
+
+    def first_branch(self) -> "Draft":
+        branch = [0]
+        while branch[-1] in self.parents:
+            branch.append(self.parents.index(branch[-1]) + 1)
+        return self._only(branch[1:])
+
+    def _only(self, nodes: Iterable[int]) -> "Draft":
+        renumbered = {node: index for index, node in enumerate([0, *nodes])}
+        kept = list(renumbered)[1:]
+        return Draft(tuple(self.tokens[n - 1] for n in kept), tuple(renumbered[self.parents[n - 1]] for n in kept))
+
+
+NO_DRAFT = Draft((), ())
+
+
+class Proposer(ABC):
+    """It can only change the speed: the tokens are those that plain decoding draws."""
+
+    @abstractmethod
+    def propose(self, request: "Request") -> Draft:
+        """What may follow `request.tokens`. It may be asked more than once, and its draft may be cut."""
+
+    def verified(self, request: "Request", accepted: int) -> None:  # noqa: B027
+        """So many tokens of the last draft held."""

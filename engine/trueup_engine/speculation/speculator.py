@@ -1,0 +1,87 @@
+"""Adds drafts to a step, and keeps what holds of them.
+
+Every node draws its next token from the target's own logits, with the seed of its place in the output. The path goes on
+while that token is a child. This is rejection sampling for a draft that is sure of its guess: a child is accepted with
+its probability, and otherwise the token comes from the rest. The distribution is the target's, and so, for a given
+seed, are the very tokens. One process accepts, so ranks cannot differ.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from trueup_engine.cache.manager import CacheManager, Lease
+from trueup_engine.errors import BadRequest
+from trueup_engine.request import Outcome, Request, Update
+from trueup_engine.speculation.drafts import NO_DRAFT, Draft, Proposer
+from trueup_engine.step import Step
+
+
+@dataclass
+class Speculator:
+    proposer: Proposer
+    tokens: int  # the most in a draft
+    trees: bool
+    vocab_size: int
+    proposed: int = 0
+    accepted: int = 0
+
+    def drafts(self, cache: CacheManager, work: Sequence[tuple[Request, Lease]], rows: int) -> list[Draft]:
+        """One for each request of a step, within `rows` more rows and the pages that are free. Nobody gives way."""
+        decoding = [lease.computed + 1 == len(request.tokens) for request, lease in work]
+        if not all(decoding) and cache.states:  # recurrent layers run a draft node by node
+            return [NO_DRAFT] * len(work)
+        drafts = []
+        for (request, lease), decodes in zip(work, decoding, strict=True):
+            draft = self._proposal(request, rows) if decodes and request.wanted_from <= lease.computed else NO_DRAFT
+            if not (draft.is_chain or (self.trees and all(decoding))):  # a mask for a prompt's rows would be huge
+                draft = draft.first_branch()
+            if draft:
+                draft = draft.cut(cache.reserve(lease, len(draft) + 1, steps=len(draft) + 1) - 1, len(draft))
+            drafts.append(draft)
+            rows -= len(draft)
+        return drafts
+
+    def _proposal(self, request: Request, rows: int) -> Draft:
+        owed = request.prompt_length + request.max_tokens - len(request.tokens)
+        draft = self.proposer.propose(request).cut(min(self.tokens, rows), owed - 1) if owed > 1 else NO_DRAFT
+        if not all(0 <= token < self.vocab_size for token in draft.tokens):
+            raise BadRequest(f"the proposer guessed {draft.tokens}, outside a vocabulary of {self.vocab_size}")
+        return draft
+
+    def commit(
+        self, cache: CacheManager, request: Request, lease: Lease, draft: Draft, outcomes: Sequence[Outcome]
+    ) -> list[Update]:
+        """`outcomes` has one for each node."""
+        updates, path = [], [0]
+        while True:
+            update = request.accept(outcomes[path[-1]], lease.computed + len(path))
+            assert update
+            updates.append(update)
+            if update.completion or not update.token or (child := draft.child(path[-1], update.token.token_id)) is None:
+                break
+            path.append(child)
+        cache.keep(lease, path)
+        self.proposed, self.accepted = self.proposed + len(draft), self.accepted + len(path) - 1
+        self.proposer.verified(request, len(path) - 1)
+        return updates
+
+
+def by_node(step: Step, requests: Sequence[Request]) -> tuple[Step, Sequence[Request]]:
+    """For the sampler: each node of a draft as a request of its own, which has just generated its path."""
+    if not step.drafts:
+        return step, requests
+    views, columns = [], []
+    lengths = zip(step.q_lens.tolist(), step.kv_lens.tolist(), step.logit_counts.tolist(), strict=True)
+    for request, draft, own in zip(requests, step.drafts, lengths, strict=True):
+        if not draft:
+            views.append(request)
+            columns.append(own)
+            continue
+        for path in draft.paths:
+            views.append(request.for_sampling([draft.tokens[node - 1] for node in path[1:]]))
+            columns.append((1, len(views[-1].tokens), 1))
+    q_lens, kv_lens, logit_counts = np.array(columns, np.int32).T
+    request_ids = tuple(view.id for view in views)
+    return replace(step, request_ids=request_ids, q_lens=q_lens, kv_lens=kv_lens, logit_counts=logit_counts), views
