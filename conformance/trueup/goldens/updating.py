@@ -11,7 +11,7 @@ import numpy as np
 from trueup.budgets.golden import REFERENCE_SHARE, SAME_BUDGET
 from trueup.errors import CannotRun
 from trueup.goldens import models, operations
-from trueup.goldens.manifest import spelled, (
+from trueup.goldens.manifest import (
     LOGITS,
     MANIFEST,
     MODEL,
@@ -21,6 +21,7 @@ from trueup.goldens.manifest import spelled, (
     StoredSet,
     digest,
     read_goldens,
+    spelled,
     write_goldens,
 )
 from trueup.goldens.tensors import Golden, load, pack
