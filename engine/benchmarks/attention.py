@@ -1,4 +1,4 @@
-"""Time paged attention on a GPU, beside whichever peers can be imported. docs/performance.md gives the method."""
+"""Time paged attention on a GPU, beside whichever peers can be imported. docs/attention-speed.md gives the method."""
 
 import argparse
 import statistics
@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from trueup_engine.backends import AttentionSpec, Buffers, Ragged, load_backend
+from trueup_engine.backends import AttentionSpec, Backend, Buffers, Ragged, load_backend
 
 CALLS_PER_GRAPH, REPLAYS = 8, 15
 BYTES_IN_ROTATION = 200 << 20  # four times an H100's L2 cache
@@ -30,6 +30,8 @@ class Workload:
     page_size: int = 16
     window: int | None = None
     kv_dtype: torch.dtype = torch.bfloat16
+    shared: int = 0  # leading keys, in whole pages, that the requests of a group have in common
+    groups: int = 1  # of consecutive requests
 
     @property
     def latent(self) -> bool:
@@ -37,6 +39,7 @@ class Workload:
 
     def bytes(self) -> int:
         keys = sum(min(length, (self.window or length) + self.queries - 1) for length in self.kv_lens)
+        keys -= self.shared * (len(self.kv_lens) - self.groups)
         cache = keys * self.kv_heads * (self.dk if self.latent else self.dk + self.dv) * self.kv_dtype.itemsize
         return cache + len(self.kv_lens) * self.queries * self.q_heads * (self.dk + self.dv) * 2
 
@@ -58,6 +61,7 @@ HEADLINE = (
     Workload("prefill 16 x 1024", (1024,) * 16, queries=1024),
     Workload("extend 8 x 512 on 4096", (4608,) * 8, queries=512),
 )
+RAGGED = tuple(int(length) for length in np.random.default_rng(0).integers(100, 1140, 128))
 OTHER_SHAPES = (
     Workload("decode 1 x 300", (300,)),
     Workload("decode 70 x 3000, group 7", (3000,) * 70, q_heads=28, kv_heads=4),
@@ -71,6 +75,14 @@ OTHER_SHAPES = (
     Workload("prefill 2 x 2048, heads of 96, group 3", (2048,) * 2, queries=2048, q_heads=24, dk=96, dv=96),
     Workload("decode 35 x 1500, heads of 80, pages of 48", (1500,) * 35, dk=80, dv=80, page_size=48),
     Workload("extend 32 x 8 on 4096", (4104,) * 32, queries=8),
+    Workload("decode 128 x 100..1140, group 2", RAGGED, q_heads=16),
+    Workload("decode 128 x 100..1140, group 2, e4m3 cache", RAGGED, q_heads=16, kv_dtype=torch.float8_e4m3fn),
+)
+SHARED_PREFIXES = (
+    Workload("decode 64 x (8192 shared + 256)", (8448,) * 64, shared=8192),
+    Workload("decode 8 x (8192 shared + 256)", (8448,) * 8, shared=8192),
+    Workload("decode 256 x (1024 shared + 256)", (1280,) * 256, shared=1024),
+    Workload("decode 16 groups of 4 x (2048 shared + 512)", (2560,) * 64, shared=2048, groups=16),
 )
 
 
@@ -83,6 +95,8 @@ class Inputs:
         used = -(-kv_lens // load.page_size)
         table = np.zeros((len(used), used.max()), np.int32)
         table[np.arange(used.max()) < used[:, None]] = torch.randperm(int(used.sum())).numpy()
+        prefixes = table.reshape(load.groups, -1, used.max())[..., : load.shared // load.page_size]
+        prefixes[:] = prefixes[:, :1].copy()
         self.batch = Ragged(np.full_like(kv_lens, load.queries), kv_lens, table, len(used) * load.queries)
         self.table, self.kv_lens = torch.from_numpy(table).cuda(), torch.from_numpy(kv_lens).cuda()
         self.q_starts = torch.arange(len(used) + 1, dtype=torch.int32, device="cuda") * load.queries
@@ -114,11 +128,15 @@ class Inputs:
         return AttentionSpec(*shape, self.q.dtype, load.kv_dtype, self.q.device, self.scale, window=load.window)
 
 
-def ours(x: Inputs) -> Call:
+def ours(x: Inputs, backend: Backend | None = None) -> Call:
     """As the engine runs it: decoding with the padded grids of static buffers, and the rest without."""
-    backend = load_backend("triton")
+    backend = backend or load_backend("triton")
     plan = backend.plan(x.spec(), x.batch, Buffers(x.q.device, static=x.load.queries == 1))
     return lambda: backend.run(plan, x.q, x.k, x.v)[0]
+
+
+def deterministic(x: Inputs) -> Call:
+    return ours(x, load_backend("triton").deterministic())
 
 
 def sglang(x: Inputs) -> Call:
@@ -156,6 +174,30 @@ def fa3(x: Inputs) -> Call:
         options |= dict.fromkeys(("q_descale", "k_descale", "v_descale"), ones)
     arguments = (q, k, x.v, load.queries, x.q_starts, max(load.kv_lens))
     return lambda: attend(*arguments, seqused_k=x.kv_lens, block_table=x.table, fa_version=3, **options)
+
+
+def cascade(x: Inputs) -> Call:
+    """FlashInfer's two levels, which must be told the groups. Its FA2 kernels pack a group's heads and split keys."""
+    flashinfer, load = import_module("flashinfer"), x.load
+    columns, size = load.shared // load.page_size, len(load.kv_lens) // load.groups
+    workspace, levels = torch.zeros(256 << 20, dtype=torch.uint8, device="cuda"), []
+    for table, queries in ((x.table[::size, :columns], size), (x.table[:, columns:], 1)):  # all in whole pages
+        count = torch.arange(len(table) + 1, dtype=torch.int32, device="cuda")
+        levels.append(flashinfer.BatchPrefillWithPagedKVCacheWrapper(workspace, backend="fa2"))
+        levels[-1].plan(
+            count * queries, count * table.shape[1], table.flatten(), torch.full_like(count[1:], load.page_size),
+            load.q_heads, load.kv_heads, load.dk, load.page_size, sm_scale=x.scale, q_data_type=x.q.dtype,
+        )  # fmt: skip
+
+    def call() -> Tensor:
+        shared, own = (level.run(x.q, (x.k, x.v), return_lse=True) for level in levels)
+        flashinfer.merge_state_in_place(*own, *shared)
+        return own[0]
+
+    return call
+
+
+TITLES = {deterministic: "Deterministic", sglang: "SGLang Triton", fa3: "FA3", cascade: "FlashInfer cascade"}
 
 
 def median_microseconds(call: Callable[[], object], replays: int = REPLAYS) -> float:
@@ -196,7 +238,9 @@ def ceilings() -> tuple[float, float]:
 
 def main() -> None:
     parser = argparse.ArgumentParser("trueup bench attention", description=__doc__)
-    parser.add_argument("--other-shapes", action="store_true", help="time other head, group and page sizes")
+    tables = parser.add_mutually_exclusive_group()
+    tables.add_argument("--other-shapes", action="store_true", help="time other head, group and page sizes")
+    tables.add_argument("--shared-prefixes", action="store_true", help="time requests that share their first pages")
     parser.add_argument("--match", default="", help="only workloads with this text in their name")
     arguments = parser.parse_args()
     if not torch.cuda.is_available():
@@ -204,13 +248,16 @@ def main() -> None:
     torch.manual_seed(0)
     bandwidth, rate = ceilings()
     print(f"{torch.cuda.get_device_name()}: copy {bandwidth / 1e3:.0f} GB/s, bf16 product {rate / 1e6:.0f} TFLOP/s\n")
-    print("| Workload | trueup, µs | Share of limit | SGLang Triton, µs | FA3, µs |\n|---|---|---|---|---|")
+    loads = SHARED_PREFIXES if arguments.shared_prefixes else OTHER_SHAPES if arguments.other_shapes else HEADLINE
+    others = (sglang, fa3, cascade) if arguments.shared_prefixes else (sglang, fa3, deterministic)
+    titles = ["Workload", "trueup, µs", "Share of limit", *(f"{TITLES[other]}, µs" for other in others)]
+    print(f"| {' | '.join(titles)} |\n{'|---' * len(titles)}|")
     ratios: dict[str, list[float]] = {}
-    for load in OTHER_SHAPES if arguments.other_shapes else HEADLINE:
+    for load in loads:
         if arguments.match not in load.name:
             continue
         sets, cells = data_sets(load), []
-        for prepare in (ours, sglang, fa3):
+        for prepare in (ours, *others):
             try:
                 took, error = measure(prepare, sets)
             except ImportError:

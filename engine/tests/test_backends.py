@@ -135,12 +135,13 @@ def test_shared_prefixes_are_found_in_any_order_of_requests():
     assert found == [(list(range(8)), 0, 1600), (list(range(4)), 1600, 2400)]
 
 
-@pytest.mark.parametrize("static", [False, True])
-def test_a_prefix_of_many_requests_is_read_once_for_each_wide_tile(static):
+@pytest.mark.parametrize(("static", "group", "tiles"), [(False, 4, 2), (True, 4, 16), (True, 16, 8)])
+def test_a_shared_prefix_is_read_once_for_each_tile(static, group, tiles):
     batch = ragged([1] * 64, [8192 + 100] * 64, columns=1024)
     batch.page_table[:, :512] = batch.page_table[0, :512]
-    items = torch.cat([launch.items for launch in H100.plan(SPEC, batch, Buffers(CPU, static=static)).launches])
-    assert (items[:, 4] - items[:, 3]).sum() == 2 * 8192 + 64 * 100
+    plan = H100.plan(replace(SPEC, q_heads=2 * group), batch, Buffers(CPU, static=static))
+    items = torch.cat([launch.items for launch in plan.launches])
+    assert (items[:, 4] - items[:, 3]).sum() == tiles * 8192 + 64 * 100
 
 
 def test_one_long_request_is_spread_over_the_chip():

@@ -132,7 +132,7 @@ def check_invariance(backend, spec, length):
     sinks = torch.randn(spec.q_heads, device=DEVICE) + 5 if spec.has_sinks else None
     pages, merged = torch.randperm(columns).int().numpy(), set()
 
-    def results(chunks, static=False):
+    def results(chunks, static=False, backend=backend):
         rows = torch.cat([torch.arange(first, end) for first, end in chunks]).to(DEVICE)
         first, end = np.int32(chunks).T
         batch = Ragged(end - first, length - tokens + end, np.tile(pages, (len(chunks), 1)), len(rows))
@@ -140,7 +140,8 @@ def check_invariance(backend, spec, length):
         merged.add(bool(plan.merges.any()))
         return rows, recorded(lambda: backend.run(plan, queries, k, v, sinks))()
 
-    _, whole = results([(0, tokens)])
+    unsplit = TritonBackend(replace(backend.chip or Chip.of(DEVICE), multiprocessors=0)).deterministic()
+    _, whole = results([(0, tokens)], backend=unsplit)
     singles = [(token, token + 1) for token in range(3, tokens, 11)]
     for chunks, static in [([(0, 29), (29, 31), (31, tokens)], False), (singles[-1:], True), (singles, True)]:
         rows, parts = results(chunks, static)

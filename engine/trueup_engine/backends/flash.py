@@ -26,7 +26,6 @@ from trueup_engine.backends.work import Share, Work
 from trueup_engine.kernels.ops import DETERMINISTIC_OPS, TRITON_OPS
 
 WIDEST_HEAD = 1024
-WIDE_FROM = 128
 
 
 @dataclass(frozen=True)
@@ -88,14 +87,15 @@ class TritonBackend(Backend):
 
         # One upload for all the tables, each on a 16-byte boundary.
         tables = [seen.low, seen.high, work.pieces, work.merges, *work.items]
-        sizes = [batch.tokens] * 2 + [table.size for table in tables[2:]]
-        ends = [0, *accumulate(-(-size // 4) * 4 for size in sizes)]
+        shapes = [(batch.tokens,)] * 2 + [table.shape for table in tables[2:]]
+        ends = [0, *accumulate(-(-math.prod(shape) // 4) * 4 for shape in shapes)]
         packed = np.zeros(ends[-1], np.int32)
         for table, start in zip(tables, ends, strict=False):
             packed[start : start + table.size] = table.ravel()
         uploaded = buffers.upload("work", packed)
-        lows, highs, *parts = (uploaded[start : start + size] for start, size in zip(ends, sizes, strict=False))
-        pieces, merges, *items = (part.view(table.shape) for part, table in zip(parts, tables[2:], strict=True))
+        lows, highs, pieces, merges, *items = (
+            uploaded[start:].as_strided(shape, (*shape[1:], 1)) for start, shape in zip(ends, shapes, strict=False)
+        )
 
         partial_shape = (max(1, work.partials), spec.kv_heads)
         partial_out = buffers.scratch("partial_out", (*partial_shape, spec.dv), torch.float32)
@@ -126,6 +126,8 @@ class TritonBackend(Backend):
         aliased = (v_cache.data_ptr(), v_strides) == (k_cache.data_ptr(), k_strides) and spec.dv <= spec.dk
         page_shift = (spec.page_size - 1).bit_length()
         page_magic = -(-(1 << 31 + page_shift) // spec.page_size)  # exact for dividends below 2^31
+        even = v_strides[3] == 1 and not any(size % 2 for size in (unit, v_strides[2], v_cache.data_ptr()))
+        in_pairs = spec.kv_dtype.itemsize == 1 and spec.dtype.itemsize == 2 and spec.dv % 32 == 0 and even
         per_head, options = (sinks, k_scale, v_scale), kernels.launch_options(q.device)
         absent = plan.partial_lse  # an absent tensor is a flag and a stand-in, not one more compiled variant
         results = (out, absent if lse is None else lse, plan.partial_out, plan.partial_lse)
@@ -149,24 +151,26 @@ class TritonBackend(Backend):
                 UNIT=unit, OFFSET=attention.tl.uint32 if reach < unit << 32 else attention.tl.int64,
                 SAME_STRIDES=k_strides == v_strides, V_IN_K=v_in_k,
                 ROWS=tiling.rows, KEYS=tiling.keys, PART=tiling.part, APART=tiling.apart, SEGMENT=tiling.segment,
+                WAITS=tiling.waits and options["EARLY"], AHEAD=tiling.ahead and options["EARLY"],
+                PAIRED=in_pairs and tiling.rows < 64 and not v_in_k,
                 num_warps=tiling.warps, num_stages=tiling.stages, maxnreg=tiling.registers, **options,
             )  # fmt: skip
         if merges := len(plan.merges):
-            rows, splits, channels, warps = _merge_block(spec, plan)
-            attention.merge_splits[(-(-merges // rows), spec.kv_heads, -(-spec.dv // channels))](
+            rows, splits, channels = _merge_block(spec, plan)
+            grid = (-(-merges // rows), spec.kv_heads, -(-spec.dv // channels))
+            kernels.load("partials", q.device).merge_splits[grid](
                 *results, plan.merges, merges, spec.kv_heads, group, int(lse is not None),
-                DV=spec.dv, ROWS=rows, SPLITS=splits, CHANNELS=channels, IN_ORDER=self.invariant,
-                num_warps=warps, **options,
+                DV=spec.dv, ROWS=rows, SPLITS=splits, CHANNELS=channels, IN_ORDER=self.invariant, **options,
             )  # fmt: skip
         return out, lse
 
 
-def _merge_block(spec: AttentionSpec, plan: FlashPlan) -> tuple[int, int, int, int]:
-    """Rows, splits, channels and warps for one program. Few rows come in many splits."""
+def _merge_block(spec: AttentionSpec, plan: FlashPlan) -> tuple[int, int, int]:
+    """Rows, splits and channels for one program. Few rows come in many splits."""
     if plan.chip is None:
-        return min(power_of_two(len(plan.merges)), 128), 4, power_of_two(spec.dv), 4
-    few = len(plan.merges) * spec.kv_heads * spec.dv <= 128 * 4 * plan.chip.multiprocessors
-    return (1, 32, 128, 4) if few else (4, 8, 128, 4)
+        return min(power_of_two(len(plan.merges)), 128), 4, power_of_two(spec.dv)
+    rows_each = len(plan.merges) * spec.kv_heads * -(-spec.dv // 128) / plan.chip.multiprocessors
+    return (1, 32, 128) if rows_each <= 2 else (4, 8, 128) if rows_each <= 32 else (16, 4, 128)
 
 
 def _share_out(
@@ -184,17 +188,18 @@ def _share_out(
         wide = interpreter_tiling(spec, all_rows if static else int(request_rows.max(initial=0)), most_keys)
     else:
         narrow, wide = gpu_tilings(spec, chip)
-    if group > narrow.rows:
+    if group > narrow.rows or narrow == wide:
         narrow = wide
 
     # Either tiling can run any request, so a graph whose shapes suggest decoding gives the wide one none.
-    all_narrow = narrow == wide or (static and all_rows <= requests * narrow.rows)
+    all_narrow = narrow is wide or (static and all_rows <= requests * narrow.rows)
     is_narrow = request_rows <= (all_rows if all_narrow else narrow.rows)
     may_share = not invariant and requests > 1 and most_keys > LEAST_KEYS
     sharing_rows = min(all_rows, requests * narrow.rows) * may_share
-    # A span with more rows than this goes to wide tiles.
+    # A span with more rows than this goes to wide tiles. Their launch costs a decoding graph 1.5 µs even when idle, so
+    # it is left out where a narrow tile gathers four requests.
     most_narrow = max(narrow.rows, wide.rows // 2)
-    if narrow == wide or (all_narrow and all_rows < WIDE_FROM):
+    if narrow is wide or (all_narrow and (all_rows < wide.rows or 4 * group <= narrow.rows)):
         most_narrow = all_rows
 
     def tiling_of(sharers: np.ndarray) -> Tiling:
@@ -211,11 +216,11 @@ def _share_out(
         )
 
     shares, most_tiles = [], []
-    for tiling in dict.fromkeys((wide, narrow)):
-        rows = request_rows * (is_narrow if tiling == narrow else ~is_narrow)
-        own_spans = [span for span in spans if tiling_of(span.requests) == tiling]
+    for tiling in (narrow,) if narrow is wide else (wide, narrow):
+        rows = request_rows * (is_narrow if tiling is narrow else ~is_narrow)
+        own_spans = [span for span in spans if tiling_of(span.requests) is tiling]
         tiles = (all_rows + requests * (tiling.rows - math.gcd(group, tiling.rows))) // tiling.rows
-        if tiling == narrow:
+        if tiling is narrow:
             tiles += LEVELS * sharing_rows // tiling.rows + requests // 2 * may_share
         else:
             tiles = tiles * (not all_narrow) + LEVELS * (sharing_rows // (most_narrow + 1))

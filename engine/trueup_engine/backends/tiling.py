@@ -39,6 +39,10 @@ class Tiling:
     apart: bool = False
     # If set, each run of so many positions is summed alone and the sums are joined in order, whichever programs do it.
     segment: int = 0
+    # Products with values that are still under way hold registers. Short of those, ptxas waits after every instruction.
+    waits: bool = False
+    # Triton loads a block only once the last is done. With no second program to fill that gap, keys are prefetched.
+    ahead: bool = False
 
     @property
     def step(self) -> int:
@@ -70,7 +74,7 @@ def _padded_width(width: int, part: int) -> int:
 
 
 def operand_dtype(spec: AttentionSpec) -> torch.dtype:
-    """A type that holds both queries and keys. fp8 widens fastest to float16, and bfloat16 queries are scaled to fit."""
+    """A type that holds queries and keys. fp8 widens fastest to float16, and bfloat16 queries are scaled to fit."""
     if spec.kv_dtype.itemsize == 1:
         return torch.float32 if spec.dtype == torch.float32 else torch.float16
     return torch.promote_types(spec.dtype, spec.kv_dtype)
@@ -94,10 +98,13 @@ def gpu_tilings(spec: AttentionSpec, chip: Chip) -> tuple[Tiling, Tiling]:
     if width <= 128 and not (fp8 or spec.has_tree_mask or spec.softcap):
         # The register limit makes room for a second program, whose products overlap this one's softmax.
         wide = Tiling(128, 64, part=64, warps=8, stages=5 if width <= 64 else 3, registers=128, programs=2)
+        wide = replace(wide, waits=width > 96)
+    elif width <= 128 and fp8:
+        wide = Tiling(64, 64, programs=2)
     elif width <= 256:
         wide = Tiling(128, 32 if width > 128 and (fp8 or spec.has_tree_mask) else 64, warps=8)
     else:
-        wide = Tiling(64, 32 if fp8 or spec.has_tree_mask else 64, warps=8, apart=True)
+        wide = Tiling(64, 32 if fp8 or spec.has_tree_mask else 64, warps=8, apart=True, ahead=True)
     while wide.rows > 16 and (wide.rows * spec.dk * 2 > chip.shared_bytes / 3 or wide.rows * spec.dv > 1 << 15):
         wide = replace(wide, rows=wide.rows // 2)
     return narrow, wide
@@ -108,9 +115,12 @@ def invariant_tiling(spec: AttentionSpec, chip: Chip | None) -> Tiling:
     """One for every batch, so that the same instructions compute a row wherever it stands."""
     if chip is None:
         return replace(interpreter_tiling(spec, 64, 128), least_keys=256, segment=256)
-    _, tiling = gpu_tilings(spec, chip)
-    if tiling.rows > 64:  # the least that Hopper's fastest products take; decoding stays bound by memory
-        tiling = replace(tiling, rows=64, warps=4, registers=None, programs=2 if max(spec.dk, spec.dv) <= 128 else 1)
+    narrow, tiling = gpu_tilings(spec, chip)
+    if spec.kv_dtype.itemsize == 1:  # wide tiles widen it through shared memory, which would halve the rate of decoding
+        tiling = narrow
+    elif tiling.rows > 64:  # the least that Hopper's fastest products take; decoding stays bound by memory
+        programs = 2 if max(spec.dk, spec.dv) <= 128 else 1
+        tiling = replace(tiling, rows=64, warps=4, registers=None, programs=programs, waits=False)
     return replace(tiling, least_keys=512, segment=512)
 
 

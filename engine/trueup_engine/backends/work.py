@@ -45,7 +45,8 @@ class Work:
             covered[span.requests] = np.maximum(covered[span.requests], span.stop)
         gathered = np.zeros(0, np.int64)
         tables, bounds = [], []
-        for share in shares:
+        busy = [index for index, share in enumerate(shares) if share.spans or share.request_rows.any()]
+        for share in (shares[index] for index in busy):
             tiles = _own_tiles(batch, seen, group, share, covered)
             if share.spans:
                 shared_tiles, rows = _shared_tiles(batch, seen, group, share, len(gathered))
@@ -58,8 +59,9 @@ class Work:
 
         cut = _cut_again if len(batch.q_lens) <= _FEW_TILES and batch.tokens <= _FEW_TILES else _cut
         owners, whole_steps = cut(tuple(tables), gathered.tobytes())
-        launches = [items.copy() for items in whole_steps.items]
-        for items, tile, (start, stop) in zip(launches, owners, bounds, strict=True):
+        launches = [np.zeros((0, 9), np.int64)] * len(shares)
+        for index, rounded, tile, (start, stop) in zip(busy, whole_steps.items, owners, bounds, strict=True):
+            items = launches[index] = rounded.copy()
             items[:, 3], items[:, 4] = np.maximum(items[:, 3], start[tile]), np.minimum(items[:, 4], stop[tile])
             items[:, 5] = seen.prefix[items[:, 0]]
         return cls(launches, whole_steps.pieces, whole_steps.merges, whole_steps.partials)
@@ -93,7 +95,7 @@ def _own_tiles(batch: Ragged, seen: Visibility, group: int, share: Share, covere
     first_row = first_token * group + nth * size
     rows = np.minimum(share.request_rows[request] - nth * size, size)
     start, stop = seen.key_span(batch, request, first_row // group, (first_row + rows - 1) // group)
-    kind = np.where(shared_keys, _REST, _WHOLE)
+    kind = (shared_keys > 0) * _REST
     return np.array([request, first_row, rows, np.maximum(start, shared_keys), stop, first_token, kind], np.int64)
 
 
@@ -115,8 +117,7 @@ def _shared_tiles(
 
 def _cut(launches: tuple[tuple[bytes, Tiling, int], ...], gathered: bytes) -> tuple[list[np.ndarray], Work]:
     """Each item's tile, and the work in whole steps, without prefixes. The tiles count steps where their keys end."""
-    owners, tables = [], []
-    piece_rows = piece_partials = np.zeros(0, np.int64)
+    owners, tables, piece_rows, piece_partials = [], [], [], []
     for tiles, tiling, lanes in launches:
         request, first_row, rows, start, steps, first_token, kind = np.frombuffer(tiles, np.int64).reshape(7, -1)
         wanted = _splits(steps, lanes, tiling.least_keys // tiling.step)
@@ -127,29 +128,33 @@ def _cut(launches: tuple[tuple[bytes, Tiling, int], ...], gathered: bytes) -> tu
         steps_per_split = -(-steps // wanted)
         splits = -(-steps // steps_per_split)
         pieces = rows * ((splits > 1) | (kind != _WHOLE))
-        first_piece = np.where(pieces, len(piece_rows) + pieces.cumsum() - pieces, -1)
+        first_piece = np.where(pieces, sum(map(len, piece_rows)) + pieces.cumsum() - pieces, -1)
 
-        tile, split = enumerate_runs(splits)
-        items = np.stack([request, first_row, rows, start, start, 0 * start, first_piece, splits, first_token])[:, tile]
-        span = steps_per_split[tile] * tiling.step
-        items[3] += split * span
-        items[4] = items[3] + span
-        items[7] = split * steps_per_split[tile] if tiling.segment else split
         # Long items first, to leave no straggler; a request's items together, to find its keys in the L2 cache.
-        source = 2 * request + (kind == _SHARED)
-        longest = np.zeros(source.max(initial=0) + 1, np.int64)
-        np.maximum.at(longest, source, steps_per_split)
-        order = np.lexsort((-span, split, source[tile], -longest[source[tile]]))
-        owners.append(tile[order])
-        tables.append(items.T[order])
+        tile, split = enumerate_runs(splits)
+        source, length = (2 * request + (kind == _SHARED))[tile], steps_per_split[tile]
+        longest = np.zeros(source.max() + 1, np.int64)
+        np.maximum.at(longest, source, length)
+        order = np.lexsort((-length, split, source, -longest[source]))
+        tile, split, length = tile[order], split[order], length[order]
+        items = np.array([request, first_row, rows, start, start, start, first_piece, splits, first_token])[:, tile]
+        items[3] += split * length * tiling.step
+        items[4] = items[3] + length * tiling.step
+        items[7] = split * length if tiling.segment else split
+        owners.append(tile)
+        tables.append(items.T)
 
+        if not pieces.any():
+            continue
         tile, row = enumerate_runs(pieces)
         row += first_row[tile]
         if gathered:
             row[kind[tile] == _SHARED] = np.frombuffer(gathered, np.int64)[row[kind[tile] == _SHARED]]
-        piece_rows = np.append(piece_rows, row)
-        piece_partials = np.append(piece_partials, (steps if tiling.segment else splits)[tile])
-    return owners, Work(tables, *_laid_out(piece_rows, piece_partials))
+        piece_rows.append(row)
+        piece_partials.append((steps if tiling.segment else splits)[tile])
+    if not piece_rows:
+        return owners, Work(tables, np.zeros((0, 2), np.int64), np.zeros((0, 3), np.int64), 0)
+    return owners, Work(tables, *_laid_out(np.concatenate(piece_rows), np.concatenate(piece_partials)))
 
 
 # While a few requests decode, the cut changes only when one of them starts a block, and the host sets the pace.
@@ -158,13 +163,12 @@ _cut_again = lru_cache(maxsize=8)(_cut)
 
 def _laid_out(rows: np.ndarray, partials: np.ndarray) -> tuple[np.ndarray, np.ndarray, int]:
     """The pieces, the merges and the number of partial results, with each row's side by side."""
-    order = np.argsort(rows, kind="stable")
-    edges = np.append(0, partials[order].cumsum())
-    pieces = np.stack([rows, rows], axis=1)
-    pieces[order, 1] = edges[:-1]
-    leaders = np.flatnonzero(np.diff(rows[order], prepend=-1, append=-1))
-    merges = np.stack([rows[order[leaders[:-1]]], edges[leaders[:-1]], np.diff(edges[leaders])], axis=1)
-    return pieces, merges, int(edges[-1])
+    order = rows.argsort(kind="stable")
+    pieces, rows, partials = np.array([rows, rows]), rows[order], partials[order]
+    pieces[1, order] = first = partials.cumsum() - partials
+    leaders = np.concatenate([[True], rows[1:] != rows[:-1]]).nonzero()[0]
+    merges = np.array([rows[leaders], first[leaders], np.add.reduceat(partials, leaders)])
+    return pieces.T, merges.T, int(first[-1] + partials[-1])
 
 
 def _splits(steps: np.ndarray, lanes: int, least: int) -> np.ndarray:

@@ -151,6 +151,13 @@ def _pages() -> Iterator[Sketch]:
         yield _batch(*((min(keys, 5), keys) for keys in lengths), page_size=page_size)
     yield _decode(100, 100, 90, 33, pages="shared")
     yield _decode(1100, 1090, page_size=1, pages="shared", kv_heads=1)
+    # Prefixes that are worth reading once: nested, under every option at once, and for more rows than a tile holds.
+    shared: Sketch = {"pages": "shared", "kv_heads": 1, **SCORED_CENSUS}
+    options = {"softcap": 1.5, "sinks": True, "lse": True, "scales": "head"}
+    yield _decode(1400, 1390, 1300, 420, 410, 400, 9, **shared)
+    yield _decode(500, 700, 490, 510, 480, **shared) | {IF_NAMED: options | {"window": 600}}
+    yield _batch((3, 500), (1, 480), (4, 520), (30, 500), **shared) | {IF_NAMED: options | {"tree": True}}
+    yield _decode(200, 210, copies=18, group=4, **shared)
 
 
 def _addresses() -> Iterator[Sketch]:
