@@ -2,7 +2,7 @@
 
 import argparse
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from attention import ceilings
@@ -41,7 +41,7 @@ class Inputs:
         token = torch.arange(tokens, dtype=torch.int32, device=device)
         table = torch.randperm(pages, dtype=torch.int32, device=device).view(load.requests, -1)
         self.paging = {"page_table": table, "requests": token // load.queries}
-        self.index = self.paging | {
+        self.index: dict[str, Any] = self.paging | {
             "q": normal(tokens, INDEX_HEADS, INDEX_WIDTH),
             "weights": normal(tokens, INDEX_HEADS),
             "k_cache": normal(pages, PAGE_SIZE, 1, INDEX_WIDTH),
@@ -55,7 +55,7 @@ class Inputs:
         return kernels.index_scores(**self.index)
 
     def choose(self) -> Tensor:
-        return kernels.KERNELS["index_topk"](**self.index, top_k=TOP_K)
+        return kernels.index_topk(**self.index, top_k=TOP_K)
 
     def attend(self) -> Tensor:
         return kernels.sparse_attention(self.q, self.cache, **self.paging, chosen=self.chosen, scale=SCALE, dv=DV)

@@ -13,7 +13,7 @@ import torch
 
 from trueup.tiny import write_tiny
 from trueup_engine import Engine
-from trueup_engine.backends import Buffers, Ragged, load_backend
+from trueup_engine.backends import Buffers, FunctionBackend, Ragged, load_backend
 from trueup_engine.errors import BadCheckpoint
 from trueup_engine.families import parse_config
 from trueup_engine.ops import sparse
@@ -90,10 +90,10 @@ def test_settings_that_are_not_implemented_are_refused(key, value):
         read_decoder(V32 | {key: value})
 
 
-def plan_of(config, q_lens, kv_lens, *, static=False, tree_mask=None):
+def plan_of(config, q_lens, kv_lens, *, static=False, tree_mask=None, backend=None):
     table = np.arange(len(q_lens) * 2048, dtype=np.int32).reshape(len(q_lens), -1)
     batch = Ragged(np.array(q_lens, np.int32), np.array(kv_lens, np.int32), table, sum(q_lens), tree_mask)
-    backend = load_backend("torch")
+    backend = backend or load_backend("torch")
     backend.plan = lambda spec, batch, buffers: batch
     buffers = defaultdict(lambda: Buffers(CPU, static=static))
     storage = Storage(64, torch.bfloat16, torch.bfloat16, CPU, step_tokens=8192)
@@ -116,6 +116,11 @@ def test_graphs_trees_and_requests_past_top_k_are_absorbed():
     assert not plan_of(V3, [600], [600], static=True).expansions
     assert not plan_of(V3, [600], [600], tree_mask=np.tri(600, dtype=bool)).expansions
     assert [each.rows for each in plan_of(V32, [600, 600], [2049, 2048]).expansions] == [slice(600, 1200)]
+
+
+def test_a_kernel_without_an_lse_gets_every_request_absorbed():
+    plain = FunctionBackend(lambda q, k_cache, v_cache, page_table, q_lens, kv_lens, scale: None)
+    assert plan_of(V3, [1, 600], [9, 600], backend=plain).absorbed.q_lens.tolist() == [1, 600]
 
 
 def test_a_node_of_a_tree_chooses_among_the_prefix_and_its_ancestors():

@@ -64,19 +64,18 @@ class LatentAttention(PartSpec):
         return PagedState(Retention(), ((1, self.rank + self.rope_dim),), index)
 
     def attention_specs(self, storage: Storage) -> tuple[AttentionSpec, ...]:
-        """Absorbed, unless there is an indexer. Then expanded: a request's last keys, and a chunk before them."""
-        absorbed = storage.attention(self.heads, 1, self.rank + self.rope_dim, self.rank, self.scale)
-        sizes = self.heads, self.heads, self.nope_dim + self.rope_dim, self.v_dim
-        last = replace(storage, kv_dtype=storage.dtype).attention(*sizes, self.scale, return_lse=True)
-        return (absorbed, last, replace(last, causal=False))[bool(self.indexer) :]
+        """A backend that cannot expand gets every request absorbed. Under an indexer it has only expansions to run."""
+        if self.indexer:
+            return self._expanded_specs(storage)
+        return (storage.attention(self.heads, 1, self.rank + self.rope_dim, self.rank, self.scale),)
 
     def plan(self, storage: Storage, backend: Backend, batch: Ragged, buffers: Mapping[str, Buffers]) -> LatentPlan:
-        *absorbed_spec, last, chunk = self.attention_specs(storage)
         own, rest = buffers["absorbed"], batch
         reach = Reach.of(batch, buffers["indexer"]) if self.indexer else None
         rows: Tensor | slice | None = slice(None)
         expansions = []
-        if not own.static and batch.tree_mask is None and (expanded := self._expanded(batch, storage)).any():
+        if not own.static and batch.tree_mask is None and (expanded := self._expanded(batch, storage, backend)).any():
+            last, chunk = self._expanded_specs(storage)
             for run, (causal, *earlier) in latent_routes.expansions(batch, expanded, storage):
                 pieces = [(own.upload("pages", causal.pages), backend.plan(last, causal.batch, own))]
                 if earlier:  # their expansions are laid out alike, so one plan serves them all
@@ -85,7 +84,7 @@ class LatentAttention(PartSpec):
                 expansions.append(Expansion(run, pieces))
             left, rest = latent_routes.subset(batch, ~expanded)
             rows = own.upload("rows", left) if len(left) else None
-        absorbed = backend.plan(absorbed_spec[0], rest, own) if absorbed_spec and rows is not None else None
+        absorbed = None if self.indexer or rows is None else backend.plan(self.attention_specs(storage)[0], rest, own)
         return LatentPlan(rows, absorbed, expansions, reach)
 
     def backend_plans(self, plan: LatentPlan) -> tuple[Any, ...]:
@@ -95,10 +94,18 @@ class LatentAttention(PartSpec):
     def build(self, weights: Weights) -> "Latent":
         return Latent(self, weights)
 
-    def _expanded(self, batch: Ragged, storage: Storage) -> np.ndarray:
+    def _expanded_specs(self, storage: Storage) -> tuple[AttentionSpec, AttentionSpec]:
+        """For a request's last keys, and for a chunk before them."""
+        sizes = self.heads, self.heads, self.nope_dim + self.rope_dim, self.v_dim, storage.page_size
+        last = AttentionSpec(*sizes, storage.dtype, storage.dtype, storage.device, self.scale, return_lse=True)
+        return last, replace(last, causal=False)
+
+    def _expanded(self, batch: Ragged, storage: Storage, backend: Backend) -> np.ndarray:
         own = self.nope_dim + self.v_dim
         expanded = latent_routes.worth_expanding(batch, storage, self.rank * own, 2 * self.rank - own)
-        return expanded & (batch.kv_lens <= self.indexer.top_k) if self.indexer else expanded
+        if self.indexer:
+            return expanded & (batch.kv_lens <= self.indexer.top_k)
+        return expanded & (expanded.any() and not any(map(backend.unsupported, self._expanded_specs(storage))))
 
 
 class Latent:
@@ -116,7 +123,7 @@ class Latent:
         self.o_proj = weights.linear("o_proj", [hidden], heads * spec.v_dim, bias=spec.bias)
         self.rotate = Rotation(spec.rope, "rope", weights) if spec.rope else None
         self.indexer = Indexer(spec.indexer, spec.q_rank or hidden, weights) if spec.indexer else None
-        self.cache_scale, _ = weights.cache_scales(1)  # values are a part of the keys, and share their scale
+        self.cache_scale: Tensor | None = weights.cache_scales(1)[0]  # values are a part of the keys
 
     def __call__(self, hidden: Normed, run: Pass) -> Tensor:
         spec, inputs = self.spec, run.layers[self.layer]

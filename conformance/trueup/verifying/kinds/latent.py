@@ -43,7 +43,7 @@ def _attention(evidence: Evidence, actual: np.ndarray, model: Model) -> Mistakes
         words += ", on one route only" * bool(np.sum(~better) > 2)
         return words, {name: inputs[name] * factor for name in ("q", "q_rope")}
 
-    fitted = _fitted_scale(call, actual, (evidence.expected.used(actual) > 1).any(axis=(1, 2)))
+    fitted = _fitted_scale(call, actual, evidence.expected.used(actual).max(axis=(1, 2)) > 1)
     known = {
         "YaRN's mscale_all_dim is left out": plain,
         f"it is taken from the cache's {rank + rope} channels": scale / plain * (rank + rope) ** -0.5,

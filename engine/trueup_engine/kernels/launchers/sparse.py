@@ -102,6 +102,5 @@ def sparse_attention(
     return out
 
 
-KERNELS = MappingProxyType(
-    {"index_topk": partial(sparse.choose_with, index_scores), "sparse_attention": sparse_attention}
-)
+index_topk = partial(sparse.choose_with, index_scores)
+KERNELS = MappingProxyType({"index_topk": index_topk, "sparse_attention": sparse_attention})
