@@ -12,6 +12,7 @@ from trueup.ops import load_operation
 from trueup.verifying.checks import progress, verify_here
 from trueup.verifying.plan import Plan
 from trueup_engine import Engine
+from trueup_engine.backends.portable import TorchBackend
 
 CAUSES = {
     "vision-mask-leaks": "leaks between images",
@@ -36,7 +37,14 @@ DIAGNOSES = {
 def test_an_honest_engine_passes_on_images_that_are_chunked_packed_and_cached():
     cached = []
 
+    class CausalOnly(TorchBackend):
+        def unsupported(self, spec):
+            return [] if spec.causal else ["only causal"]
+
     class Watched(Engine):
+        def __init__(self, *arguments, **options):
+            super().__init__(*arguments, **options | {"backend": CausalOnly()})
+
         def step(self):
             updates = super().step()
             cached.extend(each.completion.cached_tokens for each in updates if each.completion)
@@ -47,6 +55,7 @@ def test_an_honest_engine_passes_on_images_that_are_chunked_packed_and_cached():
     assert {"(b) tower block 1, attention", "(c) the request with cached images"} <= {
         each.case for each in result.records
     }
+    assert [each.case for each in result.records if each.verdict == "declined"] == ["the tower"]
     assert cached[-2:] == [0, 16]
 
 

@@ -51,6 +51,7 @@ def product_rate(dtype: torch.dtype, device: str) -> float:
 
 def ours(engine: Engine, prompt: ImagePrompt) -> Tensor:
     engine.evict()
+    assert engine.runner.model.tower
     engine.runner.model.tower.kept.clear()
     [done] = engine.generate([prompt], max_tokens=0, logits_from=len(prompt) - 1)
     assert done.logits is not None

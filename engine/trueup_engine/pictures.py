@@ -77,7 +77,7 @@ class Preprocessor:
         file = io.BytesIO(source) if isinstance(source, bytes | bytearray) else source
         try:
             with nullcontext(source) if given else closing(PIL.Image.open(file, formats=FORMATS)) as picture:
-                self._require_small(*picture.size, most_tokens)
+                self._require_small(picture.width, picture.height, most_tokens)
                 upright = _in_colour(picture)
         except BadRequest:
             raise

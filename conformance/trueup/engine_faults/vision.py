@@ -52,9 +52,9 @@ def _with_mask(block: int, change: Callable[[Tensor], Tensor]) -> Plant:
 
     def attend(segments: Segments, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         labels = torch.from_numpy(np.arange(len(segments.lengths)).repeat(segments.lengths))
-        heads = (each.transpose(0, 1).float() for each in (q, k, v))
+        q32, k32, v32 = (each.transpose(0, 1).float() for each in (q, k, v))
         mask = change(labels[:, None] == labels)
-        return functional.scaled_dot_product_attention(*heads, attn_mask=mask).transpose(0, 1).to(q.dtype)
+        return functional.scaled_dot_product_attention(q32, k32, v32, mask).transpose(0, 1).to(q.dtype)
 
     def plant(engine: Any) -> None:
         right = _blocks(engine)[block]

@@ -9,7 +9,7 @@ from trueup.verifying.kinds import Evidence
 _FITS = 0.1  # of the error that is to be explained
 
 
-def mask_mistake(evidence: Evidence, others: Sequence[tuple[np.ndarray, np.ndarray]], cells: np.ndarray) -> str | None:
+def mask_mistake(evidence: Evidence, others: Sequence[tuple[np.ndarray, ...]], cells: np.ndarray) -> str | None:
     """`others` are the keys and values of the images that were encoded with this one.
 
     `cells` labels the patches by the windows that the tower's windowed blocks have.
@@ -35,7 +35,7 @@ def _masks(windows: np.ndarray, cells: np.ndarray, keys: int) -> Iterator[tuple[
 
     right = same(windows)
     yield "the mask is inverted: each patch sees exactly those that it must not", ~right
-    yield "the mask is causal: a patch does not see those after it", right & np.tri(*right.shape, dtype=bool)
+    yield "the mask is causal: a patch does not see those after it", right & np.tril(np.ones_like(right))
     yield "it keeps to windows, in a block that must see the whole image", same(cells)
     if keys > len(windows):
         yield "the mask leaks between images: each patch sees all that were encoded together", np.ones_like(right)

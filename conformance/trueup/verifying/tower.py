@@ -25,6 +25,7 @@ from trueup.verifying.recording import Recording
 from trueup.verifying.workload import Transcript
 from trueup_engine.images import Image
 from trueup_engine.parts.patches import record_name
+from trueup_engine.parts.tower import DECLINED
 from trueup_engine.spec import ModelSpec
 from trueup_reference import Call, Model
 from trueup_reference.parts import vision
@@ -104,12 +105,14 @@ class _TowerCheck:
         self.used: dict[Place, float] = {}  # in the order of execution
         self._wrong: dict[Place, list[tuple[_Encoding, Evidence]]] = {}
         self._stale: list[str] = []
+        self._declined = False
 
     @np.errstate(all="ignore")  # the engine's values may be anything
     def run(self, transcripts: Mapping[int, Transcript], trace: Path) -> dict[int, Transcript]:
         """The transcripts, with each image as the engine encoded it."""
         files = [safe_open(file, framework="pt") for file in sorted(trace.glob("*.safetensors"))]
         lanes = {key: each.metadata()["lane"] for each in files for key in each.get_tensor("request_ids").tolist()}
+        self._declined = any(f"{DECLINED}.rows" in each.keys() for each in files)  # noqa: SIM118
         encodings: dict[tuple[str, str], _Encoding] = {}
         keys: dict[int, list[tuple[str, str]]] = {request: [] for request in transcripts}
         for request, transcript in transcripts.items():
@@ -125,12 +128,16 @@ class _TowerCheck:
         encoded = {
             key: replace(each.image, encoded=rows) for (key, each), rows in zip(encodings.items(), results, strict=True)
         }
-        return {key: replace(each, images=tuple(map(encoded.get, keys[key]))) for key, each in transcripts.items()}
+        return {
+            key: replace(each, images=tuple(map(encoded.__getitem__, keys[key]))) for key, each in transcripts.items()
+        }
 
     def records(self) -> list[Record]:
         shares = {_label(place): used for place, used in self.used.items()}
         shares["images in the prefix key"] = np.inf if self._stale else 0.0
-        return [Record(f"(b) {name}", "pass" if used <= 1 else "fail", used) for name, used in shares.items()]
+        records = [Record(f"(b) {name}", "pass" if used <= 1 else "fail", used) for name, used in shares.items()]
+        note = "the vision tower's attention ran on one of trueup's own backends instead"
+        return records + [Record("the tower", "declined", note=note)] * self._declined
 
     @np.errstate(all="ignore")
     def findings(self) -> list[Finding]:
@@ -202,6 +209,7 @@ class _TowerCheck:
         row = f"{'patch' if len(actual) == rows * columns else 'token'} {at[0]}"
         element = "".join(f"head {head}, " for head in at[1:-1]) + f"channel {at[-1]}"
         yield (
-            f"At {row} of image {encoding.index} ({rows} x {columns} patches) of {encoding.transcript.name}, {element} is"
-            f" {actual[at]:.5g}, not {expected.value[at]:.5g}, where rounding explains {LIMIT * expected.spread[at]:.2g}"
+            f"At {row} of image {encoding.index} ({rows} x {columns} patches) of {encoding.transcript.name},"
+            f" {element} is {actual[at]:.5g}, not {expected.value[at]:.5g},"
+            f" where rounding explains {LIMIT * expected.spread[at]:.2g}"
         )

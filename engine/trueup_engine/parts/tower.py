@@ -22,6 +22,7 @@ from trueup_engine.step import Step
 from trueup_engine.weights import Weights
 
 KEPT_TOKENS = 1 << 15  # of encoded images, for later chunks and later requests
+DECLINED = "tower_declined"  # an empty record: another backend than the step's has run the attention
 _EPS = 1e-6
 
 
@@ -132,6 +133,8 @@ class Tower:
         spec, storage, images = self.spec, self.storage, list(first_rows)
         if run.backend not in self._backends:
             self._backends[run.backend] = _able(run.backend, self.attention)
+        if run.record and self._backends[run.backend] is not run.backend:
+            run.record(None, DECLINED, {}, {})
         packing = Packing(images, spec.merge, spec.window)
         lengths = {False: packing.image_lengths, True: packing.window_lengths}
         kinds = {block.windowed for block in self.blocks}

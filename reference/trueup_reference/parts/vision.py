@@ -72,7 +72,7 @@ class PlacedPass(Pass):
 def _rotate(run: Pass, rotary: Rotary, sections: Sequence[int], q: np.ndarray, k: np.ndarray) -> tuple[np.ndarray, ...]:
     assert isinstance(run, PlacedPass)
     settings = {"axes": np.repeat(np.arange(len(sections)), sections), "inv_freq": np.array(rotary.inv_freq)}
-    return run("rope", "axial_rope", {"q": q, "k": k}, positions=run.positions, factor=rotary.factor, **settings)
+    return run("rope", "axial_rope", {"q": q, "k": k}, (), positions=run.positions, factor=rotary.factor, **settings)
 
 
 @dataclass(frozen=True, kw_only=True)
