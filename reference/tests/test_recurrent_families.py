@@ -7,6 +7,8 @@ import re
 import pytest
 
 from trueup.tiny import write_tiny
+from trueup.verifying.checks import verify_here
+from trueup.verifying.plan import Plan
 from trueup_reference import load_model
 from trueup_reference.errors import ModelError
 
@@ -70,7 +72,10 @@ def as_published(tensors):
 @pytest.mark.parametrize(("family", "settings"), SETTINGS)
 def test_checkpoints_that_transformers_saved(family, settings, tmp_path, saved_by_transformers, rewritten, difference):
     saved = saved_by_transformers(tmp_path / "saved", family, **settings)
-    assert difference(rewritten(saved, tmp_path / "published", tensors=as_published), twin=saved) < 1e-10
+    published = rewritten(saved, tmp_path / "published", tensors=as_published)
+    assert difference(published, twin=saved) < 1e-10
+    verdict = verify_here(Plan(str(published), "cpu", "fp32", None, "torch", tokens=24))  # the engine reads it alike
+    assert verdict.verdict == "pass", verdict.findings
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""Cases of the operations that carry a state for each request, from the slot that it reads to the one that it writes."""
+"""Cases of the operations that carry a state for each request, from the slot it reads to the one it writes."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -105,6 +105,7 @@ SCAN_EDGES = MappingProxyType(
             *({"tokens": 130, "requests": 2, "ragged": True, "values": each} for each in list(SCAN_VALUES)[1:]),
             {"tokens": 513},
             {"tokens": 64, "dk": 128, "dv": 128},
+            {"tokens": 33, "dk": 64},
             {"tokens": 17, "requests": 2, "ragged": True, "dk": 256, "dv": 64},
             {"tokens": 17, "requests": 2, "ragged": True, "group": 3, "dk": 40, "dv": 72},
         ),

@@ -1,5 +1,6 @@
-"""Compile the recurrent layers' kernels for Hopper with no GPU: the largest tiles, or with `all` the real layers'."""
+"""Compile the recurrent layers' kernels for Hopper with no GPU: a narrow head, or with `all` the real layers' too."""
 
+import re
 import sys
 
 import compile_for_gpu as offline
@@ -9,7 +10,8 @@ from trueup.case_ids import parse_case
 from trueup.ops import load_operation
 from trueup_engine.kernels.launchers.recurrent import KERNELS
 
-REAL = [
+LAYERS = [
+    "delta_rule:tokens=3,dk=64,dv=32",
     "delta_rule:tokens=3,key_heads=16,group=2,dk=128,dv=128",
     "mamba2:tokens=3,group=32,dk=256,dv=128",
     "delta_rule:tokens=3,key_heads=32,dk=128,dv=128,per_channel=true",
@@ -20,9 +22,20 @@ REAL = [
 ]
 
 
+def broken_descriptors(sass):
+    """The high word of a wgmma descriptor is a constant plus zero. Triton 3.6's ptxas sometimes adds an address."""
+    last = {}
+    for operation, target, sources in re.findall(r"(\S+)\s+(UR\d+), ([^;]*);", sass):
+        high = re.match(r"(UR\d+), (0x400000\w\w|-0x7ffff\w+|-0x3ffff\w+),", sources)
+        if operation == "UIADD3.X" and high and last.get(high[1]) != ("UMOV", "URZ"):
+            yield f"{operation} {target}, {sources}"
+        last[target] = operation, sources.strip()
+
+
 def check(kernel):
     print(kernel.name, kernel.metadata.shared, "shared,", offline.spilled_bytes(kernel), "spilled", flush=True)
     assert kernel.metadata.shared <= offline.CHIPS[90].shared_bytes
+    assert not list(broken_descriptors(kernel.asm["sass"]))
 
 
 def main(names):
@@ -37,4 +50,4 @@ def main(names):
 
 
 if __name__ == "__main__":  # usage: [all | CASE...]
-    main(REAL if "all" in sys.argv else sys.argv[1:] or REAL[:2])
+    main(LAYERS if "all" in sys.argv else sys.argv[1:] or LAYERS[:1])

@@ -43,6 +43,8 @@ class KimiLinear:
         require_silu(config, "hidden_act")
         if not config.get("mla_use_nope", bool, True):
             raise config.invalid("mla_use_nope", "this family's attention has no RoPE")
+        if config.get("mla_use_output_gate", bool, False):
+            raise config.invalid("mla_use_output_gate", "a gate on latent attention is not implemented")
         ignore(config, "rope_theta", "rope_parameters", "num_nextn_predict_layers")
         depth, latent, section = read_depth(config), read_latent(config, None), config.section("linear_attn_config")
         mixers = {"linear_attention": self._delta(config, section), "full_attention": latent}

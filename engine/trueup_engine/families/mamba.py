@@ -40,7 +40,7 @@ class FalconH1:
         def factor(name: str) -> float:
             return float(config.positive(f"{name}_multiplier", float, 1.0))
 
-        ignore(config, "mlp_expansion_factor")  # intermediate_size decides
+        ignore(config, "mlp_expansion_factor", "num_logits_to_keep")  # neither changes the computation
         if not config.get("mamba_use_mlp", bool, True):
             raise config.invalid("mamba_use_mlp", "layers without an MLP are not implemented")
         require_silu(config, "hidden_act")

@@ -12,6 +12,7 @@ from torch import Tensor
 from trueup_engine.groups import Group, Share
 from trueup_engine.layers import Linear, Normed, Pass, scaled
 from trueup_engine.spec import PartSpec, RecurrentState
+from trueup_engine.speculation.recurrence import node_by_node
 from trueup_engine.weights import Weights
 
 
@@ -89,7 +90,7 @@ class RecurrentMixer(ABC):
 
     def __call__(self, hidden: Normed, run: Pass) -> Tensor:
         gate, *inputs = self.project(hidden, run)
-        return self.out_proj(self.gated(self.recur(inputs, run), gate, run), run)
+        return self.out_proj(self.gated(node_by_node(self.recur, inputs, run), gate, run), run)
 
     @abstractmethod
     def project(self, hidden: Normed, run: Pass) -> Sequence[Tensor]:

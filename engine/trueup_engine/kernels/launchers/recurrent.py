@@ -79,31 +79,38 @@ def gated_norm(
 
 
 @cache
-def _stages(device: torch.device) -> int:
-    """Two chunks in flight take more shared memory than consumer GPUs have."""
-    roomy = device.type == "cpu" or torch.cuda.get_device_properties(device).shared_memory_per_block_optin > 160_000
-    return 2 if roomy else 1
+def _roomy(device: torch.device) -> bool:
+    """Whether several chunks in flight fit in shared memory, as on Hopper."""
+    return device.type == "cpu" or torch.cuda.get_device_properties(device).shared_memory_per_block_optin > 200_000
 
 
-def step_tile(heads: int, dk: int, dv: int) -> dict[str, int]:
+def _step_tile(heads: int, dk: int, dv: int) -> dict[str, int]:
     bk = _block(dk)
     if interpreter.is_on():
         return {"BH": min(_block(heads), max(1, _INTERPRETED_TILE // bk // _block(dv))), "BK": bk, "BV": _block(dv)}
-    return {"BH": 1, "BK": bk, "BV": min(_block(dv), max(1, 4096 // bk)), "num_warps": 4}
+    return {"BH": 1, "BK": bk, "BV": 8, "num_warps": 1}
 
 
-def chunk_tile(dk: int, dv: int, v: Tensor, *, corrects: bool) -> dict[str, int]:
-    bk, bv = _block(dk, 16), _block(dv, 16)
+def _operand_width(size: int, dtype: torch.dtype) -> int:
+    """Triton 3.6's ptxas builds a wrong descriptor when a narrow operand takes a wide one's place in shared memory."""
+    return _block(size, 16 if interpreter.is_on() or dtype == torch.float32 else 64)
+
+
+def _chunk_tile(op: str, dk: int, v: Tensor) -> dict[str, int]:
+    """Tuned on an H100."""
+    bk, bv = _operand_width(dk, v.dtype), _block(v.shape[2], 16)
     if interpreter.is_on():
         return {"CHUNK": 64, "BK": bk, "BV": bv}
     if v.dtype == torch.float32:  # without tensor cores
         return {"CHUNK": 16, "BK": bk, "BV": 16, "num_warps": 4, "num_stages": 1}
-    chunk = 32 if corrects and bk > 128 else 64
-    return {"CHUNK": chunk, "BK": bk, "BV": min(bv, 64, 8192 // bk), "num_warps": 4, "num_stages": _stages(v.device)}
-
-
-def prepare_warps(*, per_channel: bool) -> int:
-    return 8 if per_channel else 4
+    wide = bk > 128
+    chunk, warps, stages = {
+        "delta": (32 if wide else 64, 4, 3),
+        "kda": (32, 4, 3),
+        "mamba": (64, 8, 2) if wide else (32, 4, 2),
+    }[op]
+    launch = {"num_warps": warps, "num_stages": stages if _roomy(v.device) else 1}
+    return {"CHUNK": chunk, "BK": bk, "BV": min(bv, 32 if wide else 64), **launch}
 
 
 def _sizes(k: Tensor, v: Tensor) -> dict[str, int]:
@@ -119,7 +126,7 @@ def _step(
     **more: Any,
 ) -> None:
     _, heads, dv, dk = state.shape
-    tile = step_tile(heads, dk, dv)
+    tile = _step_tile(heads, dk, dv)
     kernels.load("recurrent", out.device).step[len(requests[0]), -(-heads // tile["BH"]), -(-dv // tile["BV"])](
         *inputs, state, out, *requests, *scalars, HEADS=heads, **tile, **more, **_request_options(requests[0])
     )
@@ -150,16 +157,16 @@ def delta_rule(
         return out
     scans, tile, options = (
         kernels.load("scans", v.device),
-        chunk_tile(dk, dv, v, corrects=True),
+        _chunk_tile("kda" if per_channel else "delta", dk, v),
         _request_options(q_lens),
     )
-    chunk, bk, fresh = tile["CHUNK"], tile["BK"], _block(dv, 16)
+    chunk, bk, fresh = tile["CHUNK"], tile["BK"], _operand_width(dv, v.dtype)
     prepared = v.new_empty(heads, tokens, 3 * bk + fresh + chunk)
     kept = v.new_empty(heads, tokens, bk, dtype=torch.float32)
     scans.prepare_delta[_most_chunks(tokens, len(q_lens), chunk), heads](
         *inputs, prepared, kept, q_lens, strides, len(q_lens), tokens, PER_CHANNEL=bool(per_channel),
         LEVELS=chunk.bit_length() - 1, CHUNK=chunk, BK=bk, BV=fresh,
-        num_warps=prepare_warps(per_channel=per_channel), num_stages=1, **sizes, **options,
+        num_warps=8 if per_channel else 4, num_stages=1, **sizes, **options,
     )  # fmt: skip
     scans.carry_delta[len(q_lens) * -(-dv // tile["BV"]), heads](
         prepared, kept, state, out, *requests, tokens, HEADS=heads, DK=dk, DV=dv, FRESH=fresh, **tile, **options
@@ -189,7 +196,7 @@ def mamba2(
     scalars = tuple(each.stride(0) for each in rows), *map(float, dt_limit or (0, math.inf))
     _step((*rows, None, A_log, dt_bias, D), state, out, requests, *scalars, PER_CHANNEL=False, **sizes)
     if not single_tokens and tokens > 1:
-        tile = chunk_tile(dk, dv, x, corrects=False)
+        tile = _chunk_tile("mamba", dk, x)
         kernels.load("scans", x.device).carry_mamba[len(q_lens) * -(-dv // tile["BV"]), heads](
             *rows, A_log, dt_bias, D, state, out, *requests, *scalars,
             HEADS=heads, **sizes, **tile, **_request_options(q_lens),
