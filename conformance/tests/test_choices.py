@@ -7,6 +7,7 @@ from itertools import count
 import numpy as np
 import pytest
 import torch
+from safetensors.numpy import load_file, save_file
 
 from trueup.budgets.model import Formats
 from trueup.goldens.judging import judge_set
@@ -19,6 +20,7 @@ from trueup.invariance import Effort, Setup
 from trueup.invariance.search import check_family, check_group
 from trueup.tiny import write_tiny
 from trueup.verifying.checks import verify_here
+from trueup.verifying.choice_log import ChoiceLog
 from trueup.verifying.driving import Driver
 from trueup.verifying.end_to_end import compare
 from trueup.verifying.kinds import kind_of
@@ -114,6 +116,21 @@ def test_verify_replays_every_choice(family):
     result = verify_here(replace(PLAN, model=f"tiny:{family}"))
     known, made, other = re.search(r"\(c\).* (\S+) of the engine's (\S+) .*; (\d+)", "\n".join(result.notes)).groups()
     assert (result.verdict, known) == ("pass", made) and int(other) > 0
+
+
+@pytest.mark.parametrize("known", [True, False])
+def test_near_ties_in_float32_raise_no_alarm(known, tmp_path, monkeypatch):
+    """Two experts' router weights differ in their last bits, so that float32 often chooses the other."""
+    file = write_tiny("qwen3_moe", tmp_path) / "model.safetensors"
+    tensors = load_file(file)
+    router = tensors["model.layers.0.mlp.gate.weight"]
+    router[1] = np.nextafter(router[0], np.random.default_rng(0).choice([-1, 1], 128).astype(np.float32))
+    save_file(tensors, file)
+    if not known:
+        monkeypatch.setattr(ChoiceLog, "__bool__", lambda _: False)
+    result = verify_here(Plan(str(tmp_path), "cpu", "fp32", tokens=100))
+    assert result.verdict == "pass"
+    assert re.search(r"; [1-9]\d* differ" if known else "after a near-tie", result.notes[-1])
 
 
 def test_a_small_fault_that_no_trace_sees_is_caught_in_bf16():

@@ -15,6 +15,7 @@ from trueup.harness.kernel import contract_errors
 from trueup.precision import STANDARD, Precision
 from trueup.running.matrix import DTYPES
 from trueup.tiny import FAMILIES, write_tiny
+from trueup.tiny.families.qwen_vl import NARROW_SETTINGS
 from trueup.verifying.choice_log import ChoiceLog
 from trueup.verifying.choosing import Chooser, makes_choices
 from trueup.verifying.driving import Driver
@@ -44,6 +45,7 @@ def make_golden(family: str, scratch: Path) -> tuple[Golden, dict[str, bytes]]:
     config = FAMILIES[family].config
     sizes = _NARROW | (_NARROWER if any("experts" in key for key in config) else {})
     narrowed: dict[str, Any] = {name: size for name, size in sizes.items() if config.get(name)}
+    narrowed |= NARROW_SETTINGS.get(family, {})
     model = load_model(write_tiny(family, scratch, dtype="bfloat16", **narrowed))
     tokens = Draws(0, "golden prompt").integers(model.decoder.vocabulary, PROMPT_TOKENS)
     for _ in range(NEW_TOKENS):

@@ -85,7 +85,8 @@ def serve(rig: Rig, workload: Workload, *, exact: bool = False, log: ChoiceLog |
     # Other people's kernels may multiply an unread value by zero, so only ours must survive NaN.
     ours = rig.setup.backend in OWN_KERNELS
     backend = Watched(rig.backend, torch.nan if ours else JUNK_OUTPUT)
-    options = workload.options() | {"trace": None if log is None else Trace(log)}
+    options = workload.options()
+    options["trace"] = None if log is None else Trace(log)
     options["graphs"] &= rig.can_replay
     with rig.engine(rig.checkpoint(workload.window, exact=exact), backend, **options) as engine:
         _Driver(engine, workload, served, NAN_BYTE if ours else JUNK_BYTE).run()

@@ -1,6 +1,7 @@
 """gpt-oss (OpenAI, 2025): attention sinks, a window in every other layer, and experts with a clamped SwiGLU."""
 
 from types import MappingProxyType
+from typing import Any
 
 from trueup_reference.config import Config
 from trueup_reference.families.decoder import Family, attention, decoder, depth
@@ -24,7 +25,7 @@ def _gpt_oss(config: Config) -> Decoder:
         bias, window = config.flag("attention_bias", True), kinds[layer] == SLIDING and config.count("sliding_window")
         return attention(config, bias, bias, window=window or None, sinks="self_attn.sinks")
 
-    clamp = {"alpha": config.number("swiglu_alpha", 1.702), "limit": config.number("swiglu_limit", 7.0)}
+    clamp: dict[str, Any] = {"alpha": config.number("swiglu_alpha", 1.702), "limit": config.number("swiglu_limit", 7.0)}
     mixture = Mixture(
         router(config, "mlp.router", renormalise=True, bias=True),
         experts(
