@@ -13,6 +13,7 @@ from tokenizers import Tokenizer
 
 from trueup.tiny import FAMILIES, write_tiny
 from trueup_reference import Call, ModelError, load_model
+from trueup_reference.parts.vision import Image
 
 PROMPT = list(b"Every tensor and every setting moves these logits.")
 
@@ -107,24 +108,41 @@ def test_ways_to_store_one_model_give_the_same_logits(tmp_path):
         assert np.array_equal(load_model(edit_tensors(tmp_path, **changes)).logits(PROMPT), wanted)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", [name for name, family in FAMILIES.items() if not family.twin])
 def test_every_tensor_of_a_tiny_checkpoint_moves_the_logits(family, tmp_path):
-    model = load_model(write_tiny(family, tmp_path))
-    weights = []
+    model, read = load_model(write_tiny(family, tmp_path)), set()
+    model.tensors.read = lambda name, *rows, real=model.tensors.read: read.add(name) or real(name, *rows)
+    weights, prompt, images = [], PROMPT, []
+    if hasattr(model.decoder, "tower"):
+        prompt = [*[model.decoder.tower.image_token] * 6, *PROMPT]
+        images = [Image(np.random.default_rng(0).normal(size=(24, 96)), (4, 6))]
+
+    def whole(weight):  # experts are read one by one
+        return np.array([weight[index] for index in range(len(weight))])
 
     def listing(call):
-        weights.extend((call.layer, call.name, leaf) for leaf in call.weights)
+        # The shape tells a block of a vision tower from the layer of that number.
+        arrays = {leaf: whole(each) for leaf, each in call.weights.items()}
+        weights.extend((call.layer, call.name, leaf, each.shape) for leaf, each in arrays.items() if np.ptp(each))
         return call.compute()
 
-    def reversing(layer, name, leaf):
-        return lambda call: call.compute(
-            **({leaf: call.weights[leaf][::-1]} if (call.layer, call.name) == (layer, name) else {})
-        )
+    def reversing(layer, name, leaf, shape):
+        def observer(call):
+            chosen = (
+                (call.layer, call.name) == (layer, name)
+                and leaf in call.weights
+                and whole(call.weights[leaf]).shape == shape
+            )
+            return call.compute(**({leaf: whole(call.weights[leaf])[::-1]} if chosen else {}))
 
-    wanted = model.logits(PROMPT, listing)
-    assert len(weights) == len(set(weights)) == len(model.decoder.shapes())
-    changed = model.logits_of_each([PROMPT] * len(weights), [reversing(*weight) for weight in weights])
-    assert min(np.abs(logits - wanted).max() for logits in changed) > 0.1
+        return observer
+
+    wanted = model.logits(prompt, listing, images=images)
+    assert len(weights) == len(set(weights))
+    assert read >= model.decoder.shapes().keys() & model.tensors.shapes.keys()
+    observers = [reversing(*weight) for weight in weights]
+    changed = model.logits_of_each([prompt] * len(weights), observers, [images] * len(weights))
+    assert not [weight for weight, logits in zip(weights, changed, strict=True) if np.abs(logits - wanted).max() <= 0.1]
 
 
 def test_a_tiny_tokenizer_gives_each_byte_its_value(tmp_path):
