@@ -27,7 +27,7 @@ LATENT = replace(PLAIN, q_heads=16, kv_heads=1, dk=576, dv=512)
 USUAL = [
     (PLAIN, 160),
     (replace(PLAIN, kv_dtype=E4M3), 0),
-    (LATENT, 256),
+    (LATENT, 288),
     (replace(PLAIN, dk=80, dv=80, dtype=FP16, kv_dtype=FP16, softcap=30.0, has_tree_mask=True), 320),
     (replace(PLAIN, dk=64, dv=64, dtype=FP32, kv_dtype=FP32), 0),
 ]

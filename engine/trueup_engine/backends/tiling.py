@@ -91,6 +91,8 @@ def gpu_tilings(spec: AttentionSpec, chip: Chip) -> tuple[Tiling, Tiling]:
     fp8 = spec.kv_dtype.itemsize == 1
     if width <= 128:
         narrow = Tiling(16, 64, part=128 if fp8 else 64, warps=2 if fp8 else 4, programs=4, least_keys=64)
+        if not fp8 and 64 < width < 128:  # unbounded, its thin last part takes so many that only two programs fit
+            narrow = replace(narrow, registers=168)
     else:
         narrow = Tiling(16, 32 if fp8 else 64, part=128 if width <= 256 else 64, least_keys=64)
         narrow = replace(narrow, programs=3 if width <= 256 else 2)

@@ -117,7 +117,8 @@ def _shared_tiles(
 
 def _cut(launches: tuple[tuple[bytes, Tiling, int], ...], gathered: bytes) -> tuple[list[np.ndarray], Work]:
     """Each item's tile, and the work in whole steps, without prefixes. The tiles count steps where their keys end."""
-    owners, tables, piece_rows, piece_partials = [], [], [], []
+    owners, tables, piece_partials = [], [], []
+    piece_rows: list[np.ndarray] = []
     for tiles, tiling, lanes in launches:
         request, first_row, rows, start, steps, first_token, kind = np.frombuffer(tiles, np.int64).reshape(7, -1)
         wanted = _splits(steps, lanes, tiling.least_keys // tiling.step)
@@ -128,7 +129,7 @@ def _cut(launches: tuple[tuple[bytes, Tiling, int], ...], gathered: bytes) -> tu
         steps_per_split = -(-steps // wanted)
         splits = -(-steps // steps_per_split)
         pieces = rows * ((splits > 1) | (kind != _WHOLE))
-        first_piece = np.where(pieces, sum(map(len, piece_rows)) + pieces.cumsum() - pieces, -1)
+        first_piece = np.where(pieces, sum(len(earlier) for earlier in piece_rows) + pieces.cumsum() - pieces, -1)
 
         # Long items first, to leave no straggler; a request's items together, to find its keys in the L2 cache.
         tile, split = enumerate_runs(splits)
