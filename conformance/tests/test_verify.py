@@ -106,7 +106,7 @@ def test_the_workload_mixes_chunks_with_decoding_hits_a_prefix_and_replays_graph
 
     def watch(engine):
         schedule = engine.scheduler.schedule
-        engine.scheduler.schedule = lambda: steps.append(schedule()) or steps[-1]
+        engine.scheduler.schedule = lambda **how: steps.append(schedule(**how)) or steps[-1]
         replays.append(engine.replay)
 
     plan = replace(SMALL, dtype="fp32", tokens=tokens, page_size=page_size)

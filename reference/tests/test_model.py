@@ -133,7 +133,7 @@ def test_every_tensor_of_a_tiny_checkpoint_moves_the_logits(family, tmp_path):
                 and leaf in call.weights
                 and whole(call.weights[leaf]).shape == shape
             )
-            return call.compute(**({leaf: whole(call.weights[leaf])[::-1]} if chosen else {}))
+            return call.compute(**({leaf: np.flip(whole(call.weights[leaf]))} if chosen else {}))
 
         return observer
 

@@ -146,7 +146,7 @@ def _engine_model(request: Request, golden: Golden, checkpoint: Path, dtype: str
     if driver.precision:
         budgets = model_budgets(load_model(checkpoint), tokens, [dtype], driver.precision)
     verdict = _logits(case, golden, completion.logits.numpy(), completion.token_ids, budgets[dtype])
-    if (verdict.used or 0) > 1 and (replayed := with_other_choices(driver, dtype, completion)):
+    if replayed := with_other_choices(driver, dtype, completion):
         return Verdict(case, *replayed, size=len(tokens))
     return verdict
 
