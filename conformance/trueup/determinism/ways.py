@@ -81,7 +81,7 @@ def _batched(scene: Scene) -> Completion:
     scene.start()
     trial = scene.trial
     scene.neighbour(3, trial.output - 1)
-    scene.neighbour(2 * trial.prompt + 5, 2)
+    scene.neighbour(trial.prompt + 45, 2)
     scene.subject()
     for index, params in enumerate(_DEMANDING):
         scene.neighbour(1 + 9 * index, trial.output - 1 - index, **params)
