@@ -79,9 +79,8 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """Many rows go to torch, and so to cuBLAS. `weight` is read early, so it must not be a Triton kernel's result."""
     if _is_matvec(x, weight):
         return _matvec(x, weight, bias)
-    # On sizes that are not multiples of 8, cuBLAS can be as inexact as a running sum in 16 bits.
-    unaligned = x.is_cuda and x.itemsize == 2 and any(size % 8 for size in weight.shape)
-    return _matmul(x, weight, bias) if unaligned or beats_cublas(len(x), weight) else portable.linear(x, weight, bias)
+    ours = portable.cublas_is_coarse(weight) or beats_cublas(len(x), weight)
+    return _matmul(x, weight, bias) if ours else portable.linear(x, weight, bias)
 
 
 def _is_matvec(x: Tensor, weight: Tensor) -> bool:

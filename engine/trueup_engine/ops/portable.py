@@ -73,7 +73,17 @@ def linear(
     bias: Tensor | None = None,  # [out]
 ) -> Tensor:
     """x @ weight.T + bias, accumulated in float32."""
-    return functional.linear(x, weight, bias) if isinstance(weight, Tensor) else weight.linear(x, bias)
+    if not isinstance(weight, Tensor):
+        return weight.linear(x, bias)
+    if not cublas_is_coarse(weight):
+        return functional.linear(x, weight, bias)
+    wide = torch.mm(x, weight.T, out_dtype=torch.float32)
+    return (wide if bias is None else wide + bias).to(x.dtype)
+
+
+def cublas_is_coarse(weight: Tensor) -> bool:
+    """On sizes that are not multiples of 8, its 16-bit results can be as inexact as a running sum in 16 bits."""
+    return weight.is_cuda and weight.itemsize == 2 and any(size % 8 for size in weight.shape)
 
 
 def cache_write(
