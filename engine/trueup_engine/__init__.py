@@ -7,6 +7,7 @@ from trueup_engine.images import Image, ImagePrompt
 from trueup_engine.parallel.pool import RankPool
 from trueup_engine.params import SamplingParams
 from trueup_engine.request import Completion, Update
+from trueup_engine.speculation.drafter import DraftLogits
 from trueup_engine.speculation.drafts import Draft, Proposer
 from trueup_engine.trace import OpRecord, StepTrace, Trace
 
@@ -17,6 +18,7 @@ __all__ = [
     "CacheCorrupt",
     "Completion",
     "Draft",
+    "DraftLogits",
     "Engine",
     "EngineError",
     "Image",

@@ -37,6 +37,7 @@ from trueup_engine.scheduler import Scheduler
 from trueup_engine.solo import Solo
 from trueup_engine.spec import Storage
 from trueup_engine.speculation.choosing import choose_speculator
+from trueup_engine.speculation.drafter import Drafter, DraftLogits
 from trueup_engine.speculation.drafts import Proposer
 from trueup_engine.trace import StepTrace, Trace
 
@@ -51,6 +52,7 @@ class Engine:
     graphs: str | None  # the kind that it replays
     replay: Replay | None = None  # a single rank's
     transport: str | None = None  # between its ranks
+    on_draft: Callable[[DraftLogits], None] | None = None  # is shown the draft model's logits
 
     def __init__(
         self,
@@ -61,7 +63,7 @@ class Engine:
         backend: BackendChoice | tuple[BackendChoice, BackendChoice] = None,
         layout: str | None = None,
         page_size: int | None = None,
-        speculate: str | Proposer | None = None,
+        speculate: str | Path | Proposer | None = None,
         *,
         pool_tokens: int | None = None,
         window_pool_tokens: int | None = None,
@@ -93,7 +95,10 @@ class Engine:
         require_fit(self.layout, self.spec)
         if deterministic:
             options.require_batch_invariant(self.spec)
-        self.speculator = choose_speculator(speculate, draft_tokens, draft_branches, self.spec, deterministic)
+        drafts = speculate, draft_tokens, draft_branches
+        self.speculator, head = choose_speculator(*drafts, self.spec, self.layout, deterministic)
+        proposer = self.speculator and self.speculator.proposer
+        self.drafter = proposer if isinstance(proposer, Drafter) else None
         saved_dtype = config.get("dtype") or config.get("torch_dtype") or "bf16"
         self.dtype = options.choose_dtype(dtype or (saved_dtype if on_gpu else "fp32"))
         self.kv_dtype = options.choose_dtype(kv_dtype or self.dtype, for_cache=True)
@@ -110,7 +115,8 @@ class Engine:
         )
         setup = Setup(self.folder, config, self.layout, storage, limits, backend, deterministic, graphs, graph_tokens)
         if self.speculator:
-            setup = replace(setup, graph_tokens=max(graph_tokens, draft_tokens + 1), trees=self.speculator.trees)
+            longest = max(graph_tokens, draft_tokens + 1)
+            setup = replace(setup, graph_tokens=longest, trees=self.speculator.trees, head=head)
         self._loop: Solo | Pipeline
         if self.layout.ranks == 1:
             rank = Rank(setup, Mesh.of(self.layout, 0, len(self.spec.layers)))
@@ -273,7 +279,13 @@ class Engine:
     def _lanes(self, sizes: pools.Sizes, setup: Setup, prefix_cache: bool) -> Lanes:
         def scheduler() -> Scheduler:
             page_size, limits = setup.storage.page_size, setup.limits
-            cache = CacheManager(sizes.pages, page_size, prefix_cache=prefix_cache, state_slots=sizes.states)
+            cache = CacheManager(
+                sizes.pages,
+                page_size,
+                prefix_cache=prefix_cache,
+                state_slots=sizes.states,
+                lookahead=int(bool(setup.head)),
+            )
             return Scheduler(
                 cache, limits.step_tokens, limits.max_requests, media=bool(self.spec.vision), speculator=self.speculator
             )
@@ -312,6 +324,8 @@ class Engine:
         if not self.lanes.busy:
             return
         loop, trace = self._loop, Trace(self.trace) if callable(self.trace) else self.trace
+        if self.drafter:
+            self.drafter.catch_up(self.lanes, loop.guess, self.on_draft)
         updates = (
             loop.advance(trace, overlap=self.overlap)
             if isinstance(loop, Solo)

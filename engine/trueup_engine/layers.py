@@ -50,6 +50,7 @@ class Pass:
     record: Recorder | None = None
     nodes: Tensor | None = None  # for a recurrent model's drafts; see `node_table`
     media: Any = None  # for a vision model: what its spec has prepared
+    features: Tensor | None = None  # [rows, hidden], for a draft model
 
     def feed(self, token_ids: Tensor | None) -> None:
         """Overwrite the first token ids with some that only the device knows yet."""
@@ -112,10 +113,10 @@ class Normed:
     __slots__ = ("_norm", "_residual", "_value", "total")
 
     def __init__(self, norm: Norm | None, x: Tensor, residual: Tensor | None = None) -> None:
-        """Without a norm, the input is x itself."""
+        """Without a norm, the input is x itself, and a residual stands for the sum."""
         self._norm, self._residual = norm, residual
         self._value = None if norm else x
-        self.total = x  # x + residual, once the value is known
+        self.total = x if norm or residual is None else residual  # x + residual, once the value is known
 
     def value(self, run: Pass) -> Tensor:
         """[rows, hidden]."""

@@ -1,6 +1,6 @@
 """One rank's share of a decoder, built from its spec. Nothing in its forward pass waits for the device."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -49,6 +49,8 @@ def _branch(norm: Norm | None, part: Part, x: Tensor, residual: Tensor | None, r
 class Model:
     """Only the first stage has an embedding and a vision tower, and only the last a final norm and a head."""
 
+    taps: tuple[int, ...] = ()  # layers whose outputs a draft model reads
+
     def __init__(self, weights: Weights, mesh: Mesh) -> None:
         spec = self.spec = weights.model
         self.storage = weights.storage
@@ -73,12 +75,25 @@ class Model:
             self.head = Linear(None, "head", weights.pack(head), None, [self.head_share])
 
     def __call__(self, run: Pass) -> Tensor:
-        """A single rank's pass: the normalised last hidden state, [rows, hidden]."""
-        assert self.final_norm
-        x, residual = scaled(None, "embedding_scale", self.embed(run), self.spec.embedding_scale, run), None
-        for block in self.blocks.values():
+        """A single rank's pass. Its result is that of `leave`."""
+        x, residual = self.enter(self.embed(run), run)
+        tapped = {}
+        for layer, block in self.blocks.items():
             x, residual = block(x, residual, run)
-        return self.final_norm(x, residual, run)[0]
+            if layer in self.taps and residual is not None:
+                tapped[layer] = x + residual
+        return self.leave(x, residual, tapped, run)
+
+    def enter(self, x: Tensor, run: Pass) -> tuple[Tensor, Tensor | None]:
+        """From the embedding to the first block's input."""
+        return scaled(None, "embedding_scale", x, self.spec.embedding_scale, run), None
+
+    def leave(self, x: Tensor, residual: Tensor | None, tapped: Mapping[int, Tensor], run: Pass) -> Tensor:
+        """The last hidden state [rows, hidden], normalised if this rank has the norm, and beside it those of `taps`."""
+        if not self.final_norm:
+            return x if residual is None else x + residual
+        hidden = self.final_norm(x, residual, run)[0]
+        return torch.cat([hidden, *(tapped[layer] for layer in self.taps)], 1) if self.taps else hidden
 
     def embed(self, run: Pass) -> Tensor:
         """Zeros for the tokens that another rank holds."""

@@ -104,15 +104,15 @@ def share_out(budget: int, costs: Mapping[Retention, int], useful: Mapping[Reten
     return pages
 
 
-def allocate(state: PagedState, pages: int, storage: Storage) -> list[Tensor]:
-    """One layer's caches. Zeroed, since some kernels multiply junk by zero."""
+def allocate(state: PagedState, layers: int, pages: int, storage: Storage) -> list[Tensor]:
+    """The caches of some layers, each [layers, pages, ...]. Zeroed, since some kernels multiply junk by zero."""
     problem = f"a pool of {pages * storage.page_size} tokens does not fit on {storage.device}: lower pool_tokens"
-    return _zeros(pages, _page_layout(state, storage), storage.device, problem)
+    return _zeros((layers, SPARE_PAGES + pages), _page_layout(state, storage), storage.device, problem)
 
 
 def allocate_states(state: RecurrentState, slots: int, storage: Storage) -> list[Tensor]:
     problem = f"{slots} recurrent states do not fit on {storage.device}: lower state_slots"
-    return _zeros(slots, _slot_layout(state, storage), storage.device, problem)
+    return _zeros((SPARE_PAGES + slots,), _slot_layout(state, storage), storage.device, problem)
 
 
 def _page_layout(state: PagedState, storage: Storage) -> Layout:
@@ -128,7 +128,7 @@ def _bytes(layout: Layout) -> int:
     return sum(math.prod(shape) * dtype.itemsize for shape, dtype in layout)
 
 
-def _zeros(count: int, layout: Layout, device: torch.device, problem: str) -> list[Tensor]:
+def _zeros(leading: tuple[int, ...], layout: Layout, device: torch.device, problem: str) -> list[Tensor]:
     def pool(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         if device.type != "cpu":
             return torch.zeros(shape, dtype=dtype, device=device)
@@ -137,6 +137,6 @@ def _zeros(count: int, layout: Layout, device: torch.device, problem: str) -> li
         return torch.frombuffer(memory, dtype=dtype).view(shape)
 
     try:
-        return [pool((SPARE_PAGES + count, *shape), dtype) for shape, dtype in layout]
+        return [pool((*leading, *shape), dtype) for shape, dtype in layout]
     except (OSError, OverflowError, torch.OutOfMemoryError) as error:
         raise BadOption(problem) from error

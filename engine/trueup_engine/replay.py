@@ -71,14 +71,14 @@ class Replay:
     def shape(self, steps: Sequence[Step]) -> tuple[int, int, int] | None:
         """Rows, requests and pages that hold any of these steps, if all can be replayed.
 
-        With several tokens each, a padding request is kept to own the padding rows.
+        With several tokens each, a padding request is kept to own the padding rows, of which there is at least one.
         """
         longest = max(step.longest_query for step in steps)
         if longest > self.most_tokens or any(step.eager for step in steps):
             return None
         pages = max(table.shape[1] for step in steps for table in step.page_tables.values())
-        requests, width = bucket_of(max(len(step.q_lens) for step in steps) + (longest > 1), pages)
-        return requests * (self.most_tokens if longest > 1 else 1), requests, width
+        requests, width = bucket_of(max(len(step.q_lens) for step in steps), pages)
+        return (requests * self.most_tokens + 1, requests + 1, width) if longest > 1 else (requests, requests, width)
 
     def run(self, steps: Sequence[Step], forward: Forward, token_ids: Tensor | None = None, *, traced: bool) -> Tensor:
         """For steps that are padded to one shape. Besides their passes, `forward` reads only what that shape fixes."""

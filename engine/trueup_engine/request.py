@@ -1,11 +1,10 @@
 """A request from submission to completion."""
 
-import copy
 import math
 import secrets
 from collections import Counter
-from collections.abc import Sequence
 from dataclasses import dataclass, field
+from types import MappingProxyType
 from typing import Any, Literal
 
 import torch
@@ -16,6 +15,7 @@ from trueup_engine.params import SamplingParams
 from trueup_engine.text import TextStream
 
 FinishReason = Literal["stop", "length", "abort", "error"]
+_HEAVY = MappingProxyType(dict.fromkeys(("marks", "media", "_text", "_logprobs", "_tops", "_prompt_scores", "_logits")))
 
 
 @dataclass(frozen=True, slots=True)
@@ -94,17 +94,14 @@ class Request:
         self._prompt_scores: list[Scored] = []
         self._logits: list[Tensor] = []
 
-    def for_sampling(self, drafted: Sequence[int] = ()) -> "Request":
-        """A light copy, as if it had generated `drafted` too. Unless tokens are scored, it only counts them."""
-        light: Any = copy.copy(self)
+    def for_sampling(self) -> "Request":
+        """A light copy. Unless tokens are scored, it only counts them."""
+        light: Any = object.__new__(type(self))
+        light.__dict__ = {**self.__dict__, **_HEAVY}
         scoring = self.params.prompt_logprobs and self.wanted_from < self.prompt_length
-        light.tokens = [*self.tokens, *drafted] if scoring else range(len(self.tokens) + len(drafted))
+        light.tokens = list(self.tokens) if scoring else range(len(self.tokens))
         if self.params.penalised:
             light.counts = self.counts.copy()
-            light.counts.update(drafted)
-        light.marks = light.media = light._text = light._logprobs = light._tops = light._prompt_scores = (
-            light._logits
-        ) = None
         return light
 
     def accept(self, outcome: Outcome, computed: int) -> Update | None:

@@ -62,10 +62,18 @@ class Runner:
                     self._require_support(layer, backends)
                 kinds.setdefault(mixer, []).append(layer)
                 self.retentions[layer] = paged.retention
-                self.caches[layer] = pools.allocate(paged, sizes.pages[paged.retention], self.storage)
             if recurrent := mixer.recurrent_state:
                 self.states[layer] = pools.allocate_states(recurrent, sizes.states, self.storage)
         self.kinds = list(kinds.values())  # layers that share a plan
+        # One tensor for all the layers of a kind, so that moving keys takes the same few launches at any depth.
+        self._stacks: dict[Retention, list[Tensor]] = defaultdict(list)
+        for mixer, layers in kinds.items():
+            assert mixer.state
+            retention = mixer.state.retention
+            stacks = pools.allocate(mixer.state, len(layers), sizes.pages[retention], self.storage)
+            self._stacks[retention] += [stack.view(torch.uint8) for stack in stacks]
+            self.caches |= {layer: [stack[index] for stack in stacks] for index, layer in enumerate(layers)}
+        self.caches = dict(sorted(self.caches.items()))
 
     def backend_for(self, step: Step) -> Backend:
         return self.decode_backend if step.single_tokens else self.prefill_backend
@@ -113,16 +121,15 @@ class Runner:
     def tidy(self, chores: Mapping[Retention, Chores]) -> None:
         upload = partial(Buffers(self.device).upload, "indices")
         for retention, (moves, spoiled) in chores.items():
-            own = [layer for layer in self.caches if self.retentions[layer] == retention]
-            caches = [cache.view(torch.uint8) for layer in own for cache in self.caches[layer]]
+            stacks = self._stacks[retention]
             if moves:
                 sources, targets = upload(np.array(moves, np.int64).T)
-                for slots in (cache.flatten(0, 1) for cache in caches):
-                    slots.index_copy_(0, targets, slots.index_select(0, sources))
+                for slots in (stack.flatten(1, 2) for stack in stacks):
+                    slots[:, targets] = slots[:, sources]
             if spoiled:
                 pages = upload(np.array(spoiled, np.int64))
-                for cache in caches:
-                    cache.index_fill_(0, pages, 0)
+                for stack in stacks:
+                    stack.index_fill_(1, pages, 0)
 
     def logits(self, step: Step, hidden: Tensor, record: Recorder | None) -> Tensor:
         """float32 [step.logit_rows, vocabulary]."""

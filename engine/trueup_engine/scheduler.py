@@ -4,6 +4,7 @@ from collections import OrderedDict
 from collections.abc import Container, Sequence
 from dataclasses import replace
 from itertools import islice, repeat
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,6 +16,13 @@ from trueup_engine.speculation.speculator import Speculator
 from trueup_engine.step import Step, last_indices
 
 MOST_LOGIT_ROWS = 1024  # a row is as long as the vocabulary, so scoring long prompts is spread over steps
+
+
+class Committed(NamedTuple):
+    request: Request
+    lease: Lease
+    start: int  # the position of the first row
+    rows: Sequence[int]  # of the step, without those of guesses that failed
 
 
 class Scheduler:
@@ -38,6 +46,8 @@ class Scheduler:
         self.waiting: OrderedDict[int, Request] = OrderedDict()
         self.running: dict[int, Lease] = {}  # oldest first
         self.preemptions = 0
+        self.committed: list[Committed] = []  # of the last step, if a draft model has yet to follow it
+        self.committed_rows = 0
 
     def add(self, request: Request) -> None:
         self.requests[request.id] = self.waiting[request.id] = request
@@ -74,15 +84,16 @@ class Scheduler:
                 work.append((request_id, lease, count, scored))
                 budget -= count
                 logit_rows -= max(0, scored - 1)
-        step = self._build(work)
-        return self._with_drafts(step, self.speculator, min(budget, logit_rows)) if self.speculator and drafts else step
+        if self.speculator and drafts:
+            return self._with_drafts(work, self.speculator, min(budget, logit_rows))
+        return self._build(work)
 
     def foresee(self, step: Step) -> Step | None:
         """Before `step` is committed: the one after it, but for its token ids, if no request arrives or stops early.
 
         Its pages are reserved. None unless all requests are decoding, and none would have to give way.
         """
-        if self.waiting or not step.single_tokens or len(step.request_ids) < len(self.running):
+        if self.waiting or not step.single_tokens or len(step.request_ids) < len(self.running) or self.cache.lookahead:
             return None
         work = []
         for request_id, lease in self.running.items():
@@ -99,32 +110,35 @@ class Scheduler:
 
     def commit(self, step: Step, outcomes: Sequence[Outcome]) -> list[Update]:
         """`outcomes` has one for each request, or for each node of its draft."""
-        updates, remaining = [], iter(outcomes)
+        updates, remaining, end = [], iter(outcomes), 0
+        self.committed, self.committed_rows = [], step.rows
         for request_id, count, draft in zip(
             step.request_ids, step.q_lens.tolist(), step.drafts or repeat(NO_DRAFT), strict=False
         ):
-            own = list(islice(remaining, len(draft) + 1))
+            own, first, end = list(islice(remaining, len(draft.tokens) + 1)), end, end + count
             if (lease := self.running.get(request_id)) is None:  # aborted in flight
                 continue
-            request = self.requests[request_id]
-            if draft and self.speculator:
-                updates += self.speculator.commit(self.cache, request, lease, draft, own)
+            request, start = self.requests[request_id], lease.computed
+            kept: Sequence[int] = range(count)
+            if self.speculator and draft:
+                news, kept = self.speculator.commit(self.cache, request, lease, draft, own)
+                updates += news
             else:
+                updates += filter(None, [request.accept(own[0], start + count)])
                 self.cache.advance(lease, count)
-                updates += filter(None, [request.accept(own[0], lease.computed)])
+            if self.cache.lookahead:
+                self.committed.append(Committed(request, lease, start, [first + row for row in kept]))
             if updates and updates[-1].completion and updates[-1].request_id == request_id:
                 self.remove(request_id)
         return updates
 
-    def _with_drafts(self, step: Step, speculator: Speculator, rows: int) -> Step:
-        leases = [self.running[request_id] for request_id in step.request_ids]
-        work = [(self.requests[request_id], lease) for request_id, lease in zip(step.request_ids, leases, strict=True)]
-        if not any(drafts := speculator.drafts(self.cache, work, rows)):
-            return step
-        added = list(map(len, drafts))
-        counts = (step.q_lens + added).tolist(), (step.logit_counts + added).tolist()
-        step = self._build(list(zip(step.request_ids, leases, *counts, strict=True)), drafts=drafts)
-        branches = speculator.trees and all(len(each.tokens) - each.computed == 1 for each in leases)
+    def _with_drafts(self, work: list[tuple[int, Lease, int, int]], speculator: Speculator, rows: int) -> Step:
+        pairs = [(self.requests[request_id], lease) for request_id, lease, *_ in work]
+        if not any(drafts := speculator.drafts(self.cache, pairs, rows)):
+            return self._build(work)
+        added = zip(work, map(len, drafts), strict=True)
+        step = self._build([(key, lease, count + n, scored + n) for (key, lease, count, scored), n in added], 0, drafts)
+        branches = speculator.trees and all(len(lease.tokens) - lease.computed == 1 for _, lease in pairs)
         return replace(step, drafts=tuple(drafts), draft_nodes=speculator.tokens + 1, branches=branches)
 
     def _admit(self) -> int | None:
@@ -172,8 +186,9 @@ class Scheduler:
         positions = kv_lens.astype(np.int64) - 1 if sum(counts) == len(work) else last_indices(kv_lens, q_lens)
         for lease, count, draft in zip(leases, counts, drafts or repeat(NO_DRAFT), strict=False):
             tokens += lease.tokens[lease.computed : lease.computed + count]
-            if draft:
-                positions[len(tokens) - 1 :][:count] = lease.computed + np.array(draft.depths)
+            if draft.tokens:
+                if not draft.is_chain:
+                    positions[len(tokens) - 1 :][:count] = np.add(draft.depths, lease.computed)
                 tokens += draft.tokens
         max_pages = max((len(lease.tables[0]) for lease in leases), default=1)
         tables = {}

@@ -12,6 +12,7 @@ from trueup_engine.request import Request, Update
 from trueup_engine.sampling import Reading, read_out
 from trueup_engine.scheduler import Scheduler
 from trueup_engine.spec import Retention
+from trueup_engine.speculation.drafter import Guesses, Level
 from trueup_engine.speculation.speculator import by_node
 from trueup_engine.step import Step
 from trueup_engine.trace import Recorder, StepTrace, Trace
@@ -37,11 +38,11 @@ class Solo:
         with self.rank.running():
             self._chores += filter(None, [scheduler.cache.take_chores()])
             while self._chores:
-                self.runner.tidy(self._chores[0])
+                self.rank.tidy(self._chores[0])
                 del self._chores[0]
             hidden = started.hidden_for(step) if started and not trace else None
             if hidden is None:
-                hidden = (self.replay or self.runner).hidden(step, record)
+                hidden = self.rank.keep_features((self.replay or self.runner).hidden(step, record), step.rows)
             reading = self._read_out(step, hidden, requests, record, overlap)
             if overlap and self.replay and not trace and reading.tokens is not None:
                 self._head_start = HeadStart.after(step, reading.tokens, scheduler, self.replay)
@@ -52,6 +53,11 @@ class Solo:
             trace.callback(StepTrace(self._steps, 0, step, record.merged() if step.drafts else record.records))
         self._steps += 1
         return scheduler.commit(step, outcomes)
+
+    def guess(self, level: Level) -> list[Guesses]:
+        assert self.rank.drafting
+        with self.rank.running():
+            return [*filter(None, [self.rank.drafting.guess(level)])]
 
     def _read_out(
         self, step: Step, hidden: Tensor, requests: Sequence[Request], record: Recorder | None, overlap: bool

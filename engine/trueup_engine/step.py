@@ -32,6 +32,7 @@ class Step:
     drafts: tuple[Draft, ...] = ()  # if any request has one: each one's. Its rows are then the draft's nodes
     draft_nodes: int = 1  # then the most that any request may have, so that graphs need few shapes
     branches: bool = False  # then whether attention takes a tree mask
+    sources: np.ndarray | None = None  # int64 [rows], for a draft model: where each row's features are kept
 
     @property
     def rows(self) -> int:
@@ -72,6 +73,14 @@ class Step:
     def logit_rows(self) -> np.ndarray:
         return last_indices(self.q_lens.cumsum(), self.logit_counts)
 
+    @property
+    def parent_rows(self) -> np.ndarray:
+        """int64 [rows]: for a guessed token the row that it follows, and for any other -1."""
+        parents = np.full(self.rows, -1, np.int64)
+        for draft, end in zip(self.drafts, self.q_lens.cumsum().tolist(), strict=False):
+            parents[end - len(draft) : end] = np.add(draft.parents, end - len(draft) - 1)
+        return parents
+
     @cached_property
     def tree_mask(self) -> np.ndarray | None:
         """bool [rows, draft_nodes]."""
@@ -107,6 +116,7 @@ class Step:
             logit_counts=_grown(self.logit_counts, (requests,)),
             page_tables=tables,
             state_slots=states,
+            sources=None if self.sources is None else _grown(self.sources, (rows,)),
         )
 
     def split(self, row: int) -> tuple["Step", "Step"]:
@@ -130,6 +140,7 @@ class Step:
             state_slots=None if self.state_slots is None else self.state_slots[kept],
             media=tuple(compress(self.media, kept)),
             drafts=tuple(compress(self.drafts, kept)),
+            sources=None if self.sources is None else self.sources[rows],
         )
 
 

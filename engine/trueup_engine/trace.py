@@ -134,6 +134,7 @@ def _dump(trace: StepTrace, folder: Path) -> None:
     step = trace.step
     arrays = {"request_ids": step.row_requests, "positions": step.positions, "logit_rows": step.logit_rows}
     arrays |= {"q_lens": step.q_lens, "kv_lens": step.kv_lens}
+    arrays |= {"token_ids": step.token_ids, "parent_rows": step.parent_rows}
     arrays |= {f"page_table.{retention}": table for retention, table in step.page_tables.items()}
     tensors: dict[str, Tensor] = {}
     splits = {}

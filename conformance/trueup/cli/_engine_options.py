@@ -31,7 +31,7 @@ class EngineOptions:
     decode_backend: Annotated[str | None, Option(help="Another backend for steps of one token per request.")] = None
     layout: Annotated[str | None, Option(help="The parallel layout. For example tp=4,dp=2,ep=2.")] = None
     page_size: Annotated[int | None, Option(help="Tokens per page. Default: 16, and 128 on Ascend.")] = None
-    speculate: Annotated[str | None, Option(help="Speculative decoding: ngram.")] = None
+    speculate: Annotated[str | None, Option(help="Speculative decoding: ngram, nextn, or an EAGLE checkpoint.")] = None
     draft_tokens: Annotated[int | None, Option(help="The most guessed tokens in a step. Default: 4.")] = None
     draft_branches: Annotated[int | None, Option(help="The most guesses for one place. Default: 1.")] = None
     pool_tokens: Annotated[int | None, Option(help="The KV pool's size. Default: from free memory.")] = None

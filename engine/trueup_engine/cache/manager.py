@@ -29,8 +29,15 @@ class Lease:
 
 class CacheManager:
     def __init__(
-        self, capacities: Mapping[Retention, int], page_size: int, *, prefix_cache: bool = True, state_slots: int = 0
+        self,
+        capacities: Mapping[Retention, int],
+        page_size: int,
+        *,
+        prefix_cache: bool = True,
+        state_slots: int = 0,
+        lookahead: int = 0,
     ) -> None:
+        self.lookahead = lookahead  # tokens after a page that its keys depend on, as a draft model's do
         self.page_size = page_size
         self.prefix_cache = prefix_cache
         self.groups = [PageGroup(index, *item) for index, item in enumerate(capacities.items())]
@@ -119,8 +126,9 @@ class CacheManager:
         before = lease.computed
         lease.computed += count
         shareable = self.prefix_cache and not lease.spoiled
+        settled = min(lease.computed, len(lease.tokens) - self.lookahead)
         if shareable:
-            for index in range(before // self.page_size, lease.computed // self.page_size):
+            for index in range(before // self.page_size, settled // self.page_size):
                 node = lease.path[-1].child(self.page_key(lease.tokens, lease.marks, index))
                 lease.path[-1].pins -= 1
                 node.pins += 1
@@ -128,7 +136,9 @@ class CacheManager:
                 for group, table in zip(self.groups, lease.tables, strict=True):
                     group.publish(table[index], node)
         if self.states and lease.states:
-            reached = lease.path[-1] if shareable and lease.computed % self.page_size == 0 else None
+            reached = (
+                lease.path[-1] if shareable and settled == lease.computed and settled % self.page_size == 0 else None
+            )
             self.states.advance(lease.states, reached, decoding=drafted or count == 1)
         for group in self.groups:
             if group.retention.span:
@@ -172,7 +182,7 @@ class CacheManager:
     def page_key(self, tokens: list[int], marks: Marks, index: int) -> Key:
         start, end = index * self.page_size, (index + 1) * self.page_size
         inside = [(place, marks[place]) for place in range(start, end) if place in marks] if marks else ()
-        return (*inside, *tokens[start:end])
+        return (*inside, *tokens[start : end + self.lookahead])
 
     def _match(self, tokens: list[int], reusable: int, marks: Marks) -> tuple[list[Node], int]:
         """The longest path after which every pool has all that the next token reads, and how far the keys alone go."""

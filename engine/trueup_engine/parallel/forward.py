@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from trueup_engine.groups import Group
-from trueup_engine.layers import Norm, Normed, Part, Pass, scaled
+from trueup_engine.layers import Norm, Normed, Part, Pass
 from trueup_engine.mesh import Mesh
 from trueup_engine.model import Model
 from trueup_engine.parallel.experts import SpreadExperts
@@ -31,10 +31,10 @@ class Forward:
         model, lane, own = self.model, self.mesh.attention, self._on(ALONE)
         if received is None:
             x = yield from self.spread.reduce(self._in_lane(model.embed(self._on(lane))), lane, "the embedding")
-            x = scaled(None, "embedding_scale", x, model.spec.embedding_scale, own)
+            x, residual = model.enter(x, self._with_own_features(own))
         else:
-            x = received
-        residual = None
+            x, residual = received, None
+        tapped = {}
         for layer, block in model.blocks.items():
             if block.mixer:
                 x, residual = yield from self._branch(
@@ -44,9 +44,16 @@ class Forward:
                 x, residual = yield from self._branch(
                     layer, "mlp", block.mlp_norm, block.mlp, block.mlp_group, x, residual
                 )
-        if model.final_norm is None:
-            return x if residual is None else x + residual
-        return (yield from self.spread.gather(model.final_norm(x, residual, own)[0], lane, "the last hidden state"))
+            if layer in model.taps and residual is not None:
+                tapped[layer] = x + residual
+        x = model.leave(x, residual, tapped, own)
+        return (yield from self.spread.gather(x, lane, "the last hidden state")) if self.mesh.last else x
+
+    def _with_own_features(self, own: Pass) -> Pass:
+        if own.features is None:
+            return own
+        rows, first = self.spread.window(ALONE), self.spread.window(self.mesh.attention).start
+        return replace(own, features=self._in_lane(own.features)[rows.start - first : rows.stop - first])
 
     def _branch(
         self, layer: int, role: str, norm: Norm | None, part: Part, group: Group, x: Tensor, residual: Tensor | None
@@ -57,7 +64,7 @@ class Forward:
             rows = yield from self.spread.gather(hidden.value(own), group, f"the input of {name}")
             given = Normed(None, rows[: len(run.token_ids)] if role == "attention" else rows)
         if role == "attention":  # an idle lane has nothing to attend with
-            out = self._in_lane(part(given, run) if len(run.token_ids) else given.total)
+            out = self._in_lane(part(given, run) if len(run.token_ids) else hidden.total[:0])
         elif isinstance(part, SpreadExperts):
             out = yield from part.talk(given, run, self.spread.group_rows(group) if self.static else None)
         else:

@@ -7,9 +7,10 @@ import numpy as np
 
 from trueup_engine.layout import Layout
 from trueup_engine.parallel.crews import Crew
-from trueup_engine.parallel.stage import Task
+from trueup_engine.parallel.stage import Reply, Task
 from trueup_engine.request import Update
 from trueup_engine.scheduler import Scheduler
+from trueup_engine.speculation.drafter import Guesses, Level
 from trueup_engine.trace import StepTrace, Trace, Tracing
 
 
@@ -20,7 +21,7 @@ class Pipeline:
         self.sent_bytes = [0] * layout.ranks
         self.placements: dict[int, np.ndarray] = {}
         self.rebalance = False  # with the next task
-        self._launched = 0
+        self._launched = self._guessed = 0
 
     def advance(self, trace: Trace | None, timeout: float) -> list[Update]:
         self.crew.require_alive()
@@ -28,6 +29,13 @@ class Pipeline:
         while len(self.flying) < self.layout.pp and self._launch(trace):
             pass
         return self._land(trace) if self.flying else []
+
+    def guess(self, level: Level) -> list[Guesses]:
+        self.crew.launch(Task(self._launched + self._guessed, level.steps, (), (), None, False, level))
+        self._guessed += 1
+        replies = self.crew.collect()
+        self._count_bytes(replies)
+        return [reply.guesses for reply in replies if reply.guesses]
 
     def close(self) -> None:
         self.crew.close()
@@ -43,20 +51,23 @@ class Pipeline:
         requests = [[lane.requests[key].for_sampling() for key in step.request_ids] for lane, step in pairs]
         chores = [lane.cache.take_chores() for lane in self.lanes]
         due = bool(self.layout.rebalance and self._launched and self._launched % self.layout.rebalance == 0)
-        task = Task(
-            self._launched, steps, requests, chores, Tracing(trace.layers) if trace else None, self.rebalance or due
-        )
+        tracing = Tracing(trace.layers) if trace else None
+        task = Task(self._launched + self._guessed, steps, requests, chores, tracing, self.rebalance or due)
         self.rebalance = False
         self.crew.launch(task)
         self.flying.append(task)
         self._launched += 1
         return True
 
+    def _count_bytes(self, replies: Sequence[Reply]) -> None:
+        for rank, reply in enumerate(replies):
+            self.sent_bytes[rank] += sum(call.sent_bytes for call in reply.calls)
+
     def _land(self, trace: Trace | None) -> list[Update]:
         replies, layout = self.crew.collect(), self.layout
         task = self.flying.popleft()
+        self._count_bytes(replies)
         for rank, reply in enumerate(replies):
-            self.sent_bytes[rank] += sum(call.sent_bytes for call in reply.calls)
             self.placements |= reply.placements
             if trace and task.tracing:
                 lane_index = rank % layout.tp // layout.lane_size

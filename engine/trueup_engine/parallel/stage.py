@@ -25,6 +25,7 @@ from trueup_engine.request import Outcome, Request
 from trueup_engine.runner import StepBuffers
 from trueup_engine.sampling import read_out
 from trueup_engine.spec import Retention
+from trueup_engine.speculation.drafter import Guesses, Level
 from trueup_engine.speculation.speculator import by_node
 from trueup_engine.step import Step
 from trueup_engine.trace import OpRecord, Recorder, Tracing
@@ -40,11 +41,13 @@ class Task:
     chores: Sequence[Mapping[Retention, Chores]]
     tracing: Tracing | None
     rebalance: bool  # first place the experts anew
+    level: Level | None = None  # if the steps are the draft model's
 
 
 @dataclass
 class Reply:
     outcomes: list[Outcome] | None = None  # from the one rank of each lane that samples
+    guesses: Guesses | None = None  # likewise
     overflowed: set[int] = field(default_factory=set)
     records: list[OpRecord] = field(default_factory=list)
     placements: dict[int, np.ndarray] = field(default_factory=dict)  # by layer, if they are new
@@ -60,13 +63,16 @@ class Stage(Rank):
 
     def run(self, task: Task) -> Reply:
         self.journal.begin(task.index)
+        if task.level and self.drafting:
+            with self.running():
+                return Reply(guesses=self.drafting.guess(task.level), calls=self.journal.calls)
         reply, mesh = Reply(), self.mesh
         record = Recorder(task.steps, task.tracing.layers) if task.tracing else None
         with self.running():
-            self.runner.tidy(task.chores[mesh.lane])
+            self.tidy(task.chores[mesh.lane])
             if task.rebalance:
                 reply.placements = self.rebalance()
-            hidden = self.hidden(task.steps, record)
+            hidden = self.keep_features(self.hidden(task.steps, record), task.steps[mesh.lane].rows)
             if not mesh.last:
                 self.relay.send(hidden)
             elif (logits := self.logits(task.steps, hidden, record)) is not None:
@@ -77,6 +83,10 @@ class Stage(Rank):
                 reply.outcomes, reply.overflowed = reading.wait()
         reply.records, reply.calls = record.merged() if record else [], self.journal.calls
         return reply
+
+    def draft_step(self, level: Level) -> tuple[Tensor, Tensor | None]:
+        hidden = self.hidden(level.steps, None)
+        return hidden, self.logits(level.steps, hidden, None)
 
     def rebalance(self) -> dict[int, np.ndarray]:
         parts = [block.mlp for block in self.model.blocks.values() if isinstance(block.mlp, SpreadExperts)]

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import lru_cache
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -36,13 +36,10 @@ class Draft:
     def __len__(self) -> int:
         return len(self.tokens)
 
-    @cached_property
-    def paths(self) -> list[list[int]]:
+    @property
+    def paths(self) -> tuple[tuple[int, ...], ...]:
         """For each node, those from the root to it."""
-        paths = [[0]]
-        for node, parent in enumerate(self.parents, 1):
-            paths.append([*paths[parent], node])
-        return paths
+        return _paths(self.parents)
 
     @property
     def depths(self) -> list[int]:
@@ -58,10 +55,7 @@ class Draft:
 
     def mask(self) -> np.ndarray:
         """bool [nodes, nodes]: each sees its path."""
-        mask = np.zeros((len(self) + 1,) * 2, bool)
-        for node, path in enumerate(self.paths):
-            mask[node, path] = True
-        return mask
+        return _mask(self.parents)
 
     def cut(self, count: int, depth: int) -> "Draft":
         """The first `count` tokens among those no deeper than `depth`."""
@@ -79,6 +73,23 @@ class Draft:
         renumbered = {node: index for index, node in enumerate([0, *nodes])}
         kept = list(renumbered)[1:]
         return Draft(tuple(self.tokens[n - 1] for n in kept), tuple(renumbered[self.parents[n - 1]] for n in kept))
+
+
+@lru_cache(maxsize=1024)
+def _paths(parents: tuple[int, ...]) -> tuple[tuple[int, ...], ...]:
+    paths: list[tuple[int, ...]] = [(0,)]
+    for node, parent in enumerate(parents, 1):
+        paths.append((*paths[parent], node))
+    return tuple(paths)
+
+
+@lru_cache(maxsize=1024)
+def _mask(parents: tuple[int, ...]) -> np.ndarray:
+    mask = np.eye(len(parents) + 1, dtype=bool)
+    for node, parent in enumerate(parents, 1):
+        mask[node] |= mask[parent]
+    mask.flags.writeable = False
+    return mask
 
 
 NO_DRAFT = Draft((), ())

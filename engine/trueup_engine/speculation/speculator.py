@@ -6,13 +6,16 @@ its probability, and otherwise the token comes from the rest. The distribution i
 seed, are the very tokens. One process accepts, so ranks cannot differ.
 """
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from trueup_engine.cache.manager import CacheManager, Lease
 from trueup_engine.errors import BadRequest
+from trueup_engine.params import SamplingParams
 from trueup_engine.request import Outcome, Request, Update
 from trueup_engine.speculation.drafts import NO_DRAFT, Draft, Proposer
 from trueup_engine.step import Step
@@ -46,14 +49,14 @@ class Speculator:
     def _proposal(self, request: Request, rows: int) -> Draft:
         owed = request.prompt_length + request.max_tokens - len(request.tokens)
         draft = self.proposer.propose(request).cut(min(self.tokens, rows), owed - 1) if owed > 1 else NO_DRAFT
-        if not all(0 <= token < self.vocab_size for token in draft.tokens):
+        if draft.tokens and not 0 <= min(draft.tokens) <= max(draft.tokens) < self.vocab_size:
             raise BadRequest(f"the proposer guessed {draft.tokens}, outside a vocabulary of {self.vocab_size}")
         return draft
 
     def commit(
         self, cache: CacheManager, request: Request, lease: Lease, draft: Draft, outcomes: Sequence[Outcome]
-    ) -> list[Update]:
-        """`outcomes` has one for each node."""
+    ) -> tuple[list[Update], list[int]]:
+        """`outcomes` has one for each node. Returns the updates, and the nodes that held."""
         updates, path = [], [0]
         while True:
             update = request.accept(outcomes[path[-1]], lease.computed + len(path))
@@ -65,23 +68,38 @@ class Speculator:
         cache.keep(lease, path)
         self.proposed, self.accepted = self.proposed + len(draft), self.accepted + len(path) - 1
         self.proposer.verified(request, len(path) - 1)
-        return updates
+        return updates, path
+
+
+class _Node(NamedTuple):
+    """All that the sampler reads of a request."""
+
+    params: SamplingParams
+    seed: int
+    prompt_length: int
+    max_tokens: int
+    tokens: range
+    counts: Counter[int]
 
 
 def by_node(step: Step, requests: Sequence[Request]) -> tuple[Step, Sequence[Request]]:
     """For the sampler: each node of a draft as a request of its own, which has just generated its path."""
     if not step.drafts:
         return step, requests
-    views, columns = [], []
-    lengths = zip(step.q_lens.tolist(), step.kv_lens.tolist(), step.logit_counts.tolist(), strict=True)
-    for request, draft, own in zip(requests, step.drafts, lengths, strict=True):
-        if not draft:
-            views.append(request)
-            columns.append(own)
-            continue
-        for path in draft.paths:
-            views.append(request.for_sampling([draft.tokens[node - 1] for node in path[1:]]))
-            columns.append((1, len(views[-1].tokens), 1))
-    q_lens, kv_lens, logit_counts = np.array(columns, np.int32).T
-    request_ids = tuple(view.id for view in views)
+    views: list[Any] = []
+    for request, draft in zip(requests, step.drafts, strict=True):
+        views.append(request)
+        shared, known = (request.params, request.seed, request.prompt_length, request.max_tokens), len(request.tokens)
+        for path in draft.paths[1:]:
+            counts = request.counts
+            if counts:
+                (counts := counts.copy()).update(draft.tokens[node - 1] for node in path[1:])
+            views.append(_Node(*shared, range(known + len(path) - 1), counts))
+    guesses = np.array([len(draft.tokens) for draft in step.drafts], np.int32)
+    roots = guesses.cumsum() - guesses + np.arange(len(guesses))
+    q_lens, logit_counts = np.ones((2, len(views)), np.int32)
+    kv_lens = np.array([len(view.tokens) for view in views], np.int32)
+    for spread, own in ((q_lens, step.q_lens), (kv_lens, step.kv_lens), (logit_counts, step.logit_counts)):
+        spread[roots] = own - guesses
+    request_ids = tuple(np.repeat(step.request_ids, guesses + 1).tolist())
     return replace(step, request_ids=request_ids, q_lens=q_lens, kv_lens=kv_lens, logit_counts=logit_counts), views
