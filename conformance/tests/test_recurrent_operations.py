@@ -4,14 +4,17 @@ import re
 
 import pytest
 
-from trueup.case_ids import case_id
+from trueup.case_ids import case_id, parse_case
 from trueup.contract import Scope
 from trueup.dtypes import ARITHMETIC
 from trueup.faults import HONEST, catalogue
+from trueup.faults.delta_rule import RoundedChunksOf64
+from trueup.faults.mamba2 import RoundedChunksOf256
 from trueup.harness.judge import Judge
 from trueup.harness.shrinking import LOUD, shrink
 from trueup.harness.subject import Subject, Trial
 from trueup.ops import load_operation
+from trueup.precision import STANDARD
 
 DIAGNOSES = {
     "delta_rule": {
@@ -76,3 +79,15 @@ def test_an_honest_kernel_has_room_to_spare(honest, judged):
     for case in cases:
         outcome = judge(Trial(case))
         assert outcome.verdict == "pass" and outcome.used < 0.7, (case_id(case), outcome)
+
+
+@pytest.mark.parametrize("dtype", ["bf16", "fp16"])
+@pytest.mark.parametrize(("op", "kernel"), [("delta_rule", RoundedChunksOf64), ("mamba2", RoundedChunksOf256)])
+def test_equal_tokens_whose_roundings_add_up_raise_no_alarm(op, kernel, dtype):
+    problem = load_operation(op).problem(parse_case(f"{op}:tokens=1500,dtype={dtype},values=faint"))
+    for name in problem.STRIDED:
+        problem.inputs[name][:] = problem.inputs[name][0]
+    arguments = problem.arguments("cpu")
+    del arguments["single_tokens"]
+    outputs = {"out": kernel(**arguments), "state": arguments["state"]}
+    assert problem.passes({name: each.double().numpy() for name, each in outputs.items()}, STANDARD)

@@ -9,6 +9,7 @@ from trueup_engine.errors import BadCheckpoint
 from trueup_engine.families import parse_config
 from trueup_reference.families import read_decoder
 
+# ruff: noqa: C408
 # fmt: off
 PUBLISHED = {
     "Qwen/Qwen3-Next-80B-A3B-Thinking": dict(

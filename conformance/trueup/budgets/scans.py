@@ -17,13 +17,15 @@ tokens. It finds w by a triangular solve on v - S k, where S is the state at the
     E_s   = own_s + gain_s^2 sum_j (k_s . z_j)^2 own_j
 
 Some operands are rounded twice, such as a key that is normalised and then decayed: hence the factor 2. The last state
-has the same errors channel by channel, except that what is only carried over keeps float32's precision.
+has the same errors channel by channel, except that what is only carried over keeps float32's precision. Equal tokens
+round alike, so there the square of all that the call wrote stands in for M.
 
 r is the dtype's unit roundoff together with these float32 errors. Sums run over dk channels or LONGEST tokens. A decay
 is the exponential of a difference of two running sums of up to LONGEST logarithms, each off by U32 times its size.
 Token by token, each factor is off by 4 U32, and by rate * U32 more if softplus is log(1 + exp), which loses U32
 absolutely; errors of one sign add up for as long as the state remembers. Mamba's gain has that absolute error too.
-Operands may underflow, which matters in float16: each then meets an undecayed partner.
+Operands may underflow, which matters in float16: each then meets an undecayed partner, and those of equal tokens
+add up.
 """
 
 import math
@@ -75,7 +77,7 @@ def expected_scan(
     (tokens, heads, dk), dv = scan.k.shape, scan.v.shape[2]
     state = scan.empty_state if state is None else state.astype(np.float64)
     log_decay = -scan.rate * scan.interval
-    memory = _memory(log_decay)
+    memory, survivor = _memory(log_decay), state * np.exp(log_decay.sum(0))[:, None]
     fine = _float32_error(scan, memory)
     tf32 = 2 * TF32 if "tf32" in precision and dtype == "fp32" else 0.0
     relative = 2 * (unit_roundoff(dtype) ** 2 + tf32**2 + fine**2)  # squared, as is all below
@@ -114,9 +116,11 @@ def expected_scan(
     for each in (np.abs(state).max(-1), np.abs(written).max(1, initial=0), np.abs(scan.v).max(0, initial=0)):
         peak = np.maximum(peak, each)
     lengths = sum(np.sum(each * each, -1, keepdims=True).max(0, initial=0) for each in (scan.q, scan.k))
-    underflow = floor(dtype) ** 2 * (min(tokens, LONGEST) + dk) * (1 + peak * peak) * (1 + lengths)
+    terms = min(tokens, LONGEST) + dk + (BOUNDED * memory) ** 2
+    underflow = floor(dtype) ** 2 * terms * (1 + peak * peak) * (1 + lengths)
     variance = relative * (variance + out * out + np.square(scan.skip * scan.v)) + underflow
     summed += sizes.mT @ (remaining * remaining) + sizes[:, -CHUNK:].mT @ np.square(decayed[:, -CHUNK:])
+    summed += np.square(state - survivor)
     carried = relative[..., None] * summed + 2 * fine[..., None] ** 2 * largest + underflow[..., None]
     return Expected(out, np.sqrt(variance), dtype), Expected(state, np.sqrt(carried), "fp32")
 

@@ -80,8 +80,9 @@ class ScanCase(SequenceCase):
         return self.key_heads * self.group
 
     def work(self) -> tuple[int, ...]:
+        """The pool counts twice, as an input and as a result."""
         rows = sum(self.lengths) * self.heads
-        return self.tokens, rows, rows * (3 * self.dk + self.dv) + self.slot_count * self.heads * self.dk * self.dv
+        return self.tokens, rows, 3 * rows * (self.dk + self.dv) + 2 * self.slot_count * self.heads * self.dk * self.dv
 
     def tiles(self) -> int:
         """A chunk takes about as long as eight of attention's tiles."""
@@ -98,7 +99,7 @@ SCAN_VALUES = MappingProxyType(
     }
 )
 _GROUPED: Sketch = {"tokens": 5, "requests": 2, "ragged": True, "key_heads": 2, "group": 2}
-SCAN_EDGES = MappingProxyType(
+SCAN_EDGES: Mapping[str, tuple[Sketch, ...]] = MappingProxyType(
     {
         "basics": (_GROUPED, *BATCH_EDGES),
         "numerics": (

@@ -49,10 +49,10 @@ class StateProblem(ArrayProblem, PooledProblem):
         read = {"apart": read, "in_place": write, "forked": np.full_like(read, read[0])}[case.slots]
         # A request without rows may keep its state or copy it, which here is the same.
         requests = {"q_lens": lengths, "read_slots": np.where(lengths, read, write), "write_slots": write}
-        return self.tensors(case, int(lengths.sum()), draws) | requests
+        return self.tensors(case, int(lengths.sum()), draws) | requests | {"single_tokens": case.tokens <= 1}
 
     def arguments(self, device: str) -> dict[str, Any]:
-        arguments = super().arguments(device) | {"single_tokens": self.case.tokens <= 1}
+        arguments = super().arguments(device)
         if self.first_page:
             arguments["state"] = self.pool(arguments["state"], device)
             arguments |= {name: arguments[name] + self.first_page for name in ("read_slots", "write_slots")}
@@ -60,7 +60,7 @@ class StateProblem(ArrayProblem, PooledProblem):
 
     def budget(self, inputs: dict[str, Any], precision: Precision) -> Mapping[str, Expected]:
         pool, lengths, read, write = (inputs[name] for name in REQUESTS)
-        own = {name: value for name, value in inputs.items() if name not in REQUESTS}
+        own = {name: value for name, value in inputs.items() if name not in (*REQUESTS, "single_tokens")}
         state, spread, outs = pool.astype(np.float64), np.full(pool.shape, FLUSHED), []
         for end, length, source, target in zip(accumulate(lengths), lengths, read, write, strict=True):
             rows = {name: own[name][end - length : end] for name in self.STRIDED}

@@ -85,7 +85,7 @@ class GatedDeltaNet:
         b, a = np.split(self.ba(run, x).reshape(tokens, self.key_heads, -1), 2, axis=2)
         mixed = self.conv(run, np.concatenate([each.reshape(tokens, -1) for each in (q, k, v)], axis=1))
         q, k, v = np.split(mixed, [self.key_heads * dk, 2 * self.key_heads * dk], axis=1)
-        inputs = {"q": q.reshape(tokens, -1, dk), "k": k.reshape(tokens, -1, dk)}
+        inputs: dict[str, np.ndarray] = {"q": q.reshape(tokens, -1, dk), "k": k.reshape(tokens, -1, dk)}
         inputs |= {"v": v.reshape(tokens, self.heads, -1), "a": a.reshape(tokens, -1), "b": b.reshape(tokens, -1)}
         weights = {name: run.weight(f"{self.module}.{name}") for name in ("A_log", "dt_bias")}
         return self.out(run, self.norm(run, run("delta_rule", "delta_rule", inputs, weights), z))
@@ -115,7 +115,7 @@ class KimiDelta:
         a, gate = (up(run, down(run, x)) for down, up in (self.forget, self.gate))
         b = self.beta(run, x)
         q, k, v = np.split(self.conv(run, projected).reshape(tokens, 3 * heads, -1), 3, axis=1)
-        weights = {"A_log": run.weight(f"{self.module}.A_log").reshape(heads)}
+        weights: dict[str, np.ndarray] = {"A_log": run.weight(f"{self.module}.A_log").reshape(heads)}
         weights["dt_bias"] = run.weight(f"{self.module}.dt_bias").reshape(heads, -1)
         read = run("delta_rule", "delta_rule", {"q": q, "k": k, "v": v, "a": a.reshape(k.shape), "b": b}, weights)
         return self.out(run, self.norm(run, read, gate))

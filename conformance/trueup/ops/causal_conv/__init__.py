@@ -26,7 +26,7 @@ class ConvCase(SequenceCase):
 
     def work(self) -> tuple[int, ...]:
         rows = sum(self.lengths)
-        return self.tokens, self.requests + rows // 16, (rows + self.slot_count * self.taps) * self.channels
+        return self.tokens, self.requests + rows // 16, 2 * (rows + self.slot_count * self.taps) * self.channels
 
 
 def _problem(case: ConvCase) -> Problem:

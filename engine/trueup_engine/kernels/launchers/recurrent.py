@@ -80,8 +80,8 @@ def gated_norm(
 
 @cache
 def _roomy(device: torch.device) -> bool:
-    """Whether several chunks in flight fit in shared memory, as on Hopper."""
-    return device.type == "cpu" or torch.cuda.get_device_properties(device).shared_memory_per_block_optin > 200_000
+    """Whether several chunks in flight fit in shared memory, as on the H100 and B200."""
+    return device.type == "cpu" or torch.cuda.get_device_capability(device)[0] in (9, 10)
 
 
 def _step_tile(heads: int, dk: int, dv: int) -> dict[str, int]:
