@@ -1,14 +1,17 @@
 """Several ranks as users meet them. The suite `layouts` judges their numbers."""
 
+import importlib.util
+import sys
+
 import numpy as np
 import pytest
 import torch
 
 from trueup.tiny import write_tiny
-from trueup_engine import BadCheckpoint, BadOption, BadRequest, Engine, RankPool
+from trueup_engine import BadCheckpoint, BadOption, BadRequest, Engine, RankFailed, RankPool
 from trueup_engine.layout import Layout
 from trueup_engine.parallel.experts import place_experts
-from trueup_engine.parallel.journal import END, Collective, disagreement
+from trueup_engine.parallel.journal import END, Collective, Journal, agree, disagreement, read_journal
 
 SAMPLED = {"max_tokens": 10, "temperature": 0.8, "seed": 3, "ignore_eos": True, "repetition_penalty": 1.2}
 
@@ -57,6 +60,49 @@ def test_an_impossible_layout_is_refused_with_its_rule(layout, rule, tiny):
 def test_experts_must_fill_the_ranks(moe):
     with pytest.raises(BadOption, match=r"ep must divide the .* experts plus redundant"):
         Engine(moe, "cpu", layout="tp=2,ep=2,redundant=1")
+
+
+def test_each_rank_needs_a_share_of_the_vocabulary(tmp_path):
+    with pytest.raises(BadOption, match="each rank needs one of the 3 tokens"):
+        Engine(write_tiny("llama", tmp_path, vocab_size=3), "cpu", layout="tp=4")
+
+
+def test_ranks_take_a_function_from_any_file_and_pass_on_that_it_declines(tiny, tmp_path, monkeypatch):
+    file = tmp_path / "json.py"
+    file.write_text(
+        "from beside import WHY\n"
+        "def attention(q, k_cache, v_cache, page_table, q_lens, kv_lens, scale):\n"
+        "    raise NotImplementedError(WHY)\n"
+    )
+    (tmp_path / "beside.py").write_text("WHY = 'only in bf16'")
+    monkeypatch.syspath_prepend(tmp_path)
+    with RankPool(2) as ranks:
+        spec = importlib.util.spec_from_file_location("under_another_name", file)
+        monkeypatch.setitem(sys.modules, spec.name, module := importlib.util.module_from_spec(spec))
+        spec.loader.exec_module(module)
+        with monkeypatch.context() as patch, pytest.raises(BadOption, match="defined in the main script"):
+            patch.setattr(module.attention, "__module__", "__main__")
+            Engine(tiny["llama"], "cpu", backend=module.attention, layout="tp=2", ranks=ranks)
+        with (
+            Engine(tiny["llama"], "cpu", backend=module.attention, layout="tp=2", ranks=ranks) as engine,
+            pytest.raises(RankFailed, match="only in bf16") as failure,
+        ):
+            engine.generate([[1, 2]])
+    assert isinstance(failure.value.__cause__, NotImplementedError) and not ranks.folder.exists()
+
+
+def test_an_interrupted_step_loses_nothing(pool, tiny, prompts, monkeypatch):
+    def interrupt(_):
+        raise KeyboardInterrupt
+
+    asked = prompts(20, 3)
+    with Engine(tiny["llama"], "cpu", layout="tp=2,pp=2", ranks=pool) as engine:
+        wanted = engine.generate(asked, **SAMPLED)
+        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+            patch.setattr(pool, "wait", interrupt)
+            engine.generate(asked[::-1], **SAMPLED)
+        assert [each.token_ids for each in engine.generate(asked, **SAMPLED)] == [each.token_ids for each in wanted]
+        engine.check_integrity()
 
 
 def test_bad_input_leaves_the_ranks_usable(pool, tiny, tmp_path):
@@ -179,6 +225,16 @@ def test_a_token_goes_once_to_each_rank_that_has_one_of_its_experts(pool, moe, p
     assert least < sent < 1.05 * least  # the rest is ids, weights and counts
 
 
+def test_a_graphs_calls_are_noted_when_it_is_replayed(tmp_path):
+    journal, call = Journal(tmp_path / "journal"), Collective("all_reduce", "a", (0, 1), "2 rows", 8)
+    journal.begin(7)
+    graph = journal.captured(lambda: journal.note(call) or (lambda x: x + 1))
+    with (tmp_path / "journal").open("rb", 0) as file:
+        assert journal.calls == read_journal(file, 7) == []
+        assert graph(1) == 2 and journal.calls == read_journal(file, 7) == [call]
+    journal.close()
+
+
 def test_journals_name_the_first_call_that_differs():
     first, second = (Collective("all_reduce", name, (0, 1), "2 rows") for name in "ab")
     elsewhere = Collective("all_gather", "c", (0, 2), "1 row")
@@ -186,4 +242,6 @@ def test_journals_name_the_first_call_that_differs():
     assert "rank 0 calls all_reduce of a (2 rows), where rank 1 calls all_reduce of b" in disagreement(
         {0: [first], 1: [second]}
     )
+    assert agree([[first, elsewhere, second], [first, second], [elsewhere]])
+    assert not agree([[first, second], [second, first]]) and not agree([[first], []]) and not agree([[], [first]])
     assert "rank 1 calls no further collective" in disagreement({0: [first, second], 1: [first, END]})

@@ -71,18 +71,22 @@ def test_ranks_end_with_a_killed_script_that_has_no_main_guard(tiny, tmp_path):
         assert caller.stdout.readline() == b"1\n"
         children = psutil.Process(caller.pid).children(recursive=True)
         caller.kill()
-    assert len(children) == 3 and all_gone(children)
+    assert len(children) == 3 and all_gone(children) and not list(tmp_path.glob("trueup-ranks-*"))
 
 
 PEER = """
     import json, os, sys
-    from trueup_engine import Engine
+    from trueup_engine import Engine, RankFailed
 
     prompts = json.loads(sys.argv[2])
     with_layout = {}
     for layout in ("tp=2", "pp=2", "tp=2,dp=2"):
         with Engine(sys.argv[1], "cpu", layout=layout, step_tokens=16) as engine:
             with_layout[layout] = [each.token_ids for each in engine.generate(prompts, max_tokens=6, ignore_eos=True)]
+    try:
+        Engine(sys.argv[1], "cpu", layout="tp=2").generate([prompts[int(os.environ["RANK"])]])
+    except RankFailed as error:
+        with_layout["other requests"] = "given different requests" in str(error)
     open(f"rank{os.environ['RANK']}.json", "w").write(json.dumps(with_layout))
 """
 # Two namespaces that reach each other through a veth pair, and nothing else. Both end with this shell.
@@ -113,4 +117,4 @@ def test_torchrun_across_two_network_namespaces(tiny, prompts, tmp_path):
     with Engine(tiny["qwen2"], "cpu") as alone:
         wanted = [each.token_ids for each in alone.generate(asked, max_tokens=6, ignore_eos=True)]
     for rank in range(2):
-        assert list(json.loads((tmp_path / f"rank{rank}.json").read_text()).values()) == [wanted] * 3
+        assert list(json.loads((tmp_path / f"rank{rank}.json").read_text()).values()) == [wanted] * 3 + [True]

@@ -74,6 +74,7 @@ def require_fit(layout: Layout, model: ModelSpec) -> None:
     """Refuses a layout that this model cannot take, before any rank starts."""
     layout.require(layout.pp <= len(model.layers), f"pp must be at most the model's {len(model.layers)} layers")
     mesh, counts = Mesh.of(layout, 0, len(model.layers)), set()
+    layout.require(mesh.head.size <= model.vocab_size, f"each rank needs one of the {model.vocab_size} tokens")
     for layer in dict.fromkeys(model.layers):
         try:
             if layer.mixer:

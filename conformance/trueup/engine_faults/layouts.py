@@ -205,6 +205,20 @@ class LogitsJoinedInWrongOrder(_Faulty):
         return None if logits is None else logits.roll(-(logits.shape[1] // 2), 1)
 
 
+class HeadRowsGatheredInWrongOrder(_Faulty):
+    """With the head over all ranks, one of them gathers the groups' rows last row first."""
+
+    kind, layout, found = _PADDING, "tp=2,dp=2,head=all", "head, on rank 1: ranks 0 and 1 must be given the same input"
+
+    def plant(self) -> None:
+        def all_gather(real: Callable[..., Pending], x: Tensor, counts: Sequence[int], name: str) -> Pending:
+            return _then(
+                real(x, counts, name), lambda rows: rows.flip(0) if self.mesh.rank and "head" in name else rows
+            )
+
+        _wrap(self.mesh.stage.link, "all_gather", all_gather)
+
+
 class PoolIgnoresLayerRange(_Faulty):
     """A stage indexes its pool by the model's layer numbers, which its own layers run past, so two share a cache."""
 
@@ -319,6 +333,17 @@ class PlacementIgnored(_Faulty):
     def plant(self) -> None:
         for part in self.experts:
             part.physical = torch.arange(len(part.physical))[:, None]
+
+
+class OneExpertLoadedWrongly(_Faulty):
+    """One rank holds one of its experts at the wrong scale, which spoils the tokens of all ranks."""
+
+    kind, layout, found, family = _MAP, "tp=2,dp=2,ep=2", "layer 0, experts, on rank 1:", "qwen3_moe"
+
+    def plant(self) -> None:
+        if self.mesh.rank:
+            tensors: Any = self.experts[0].experts.tensors
+            tensors["down"][0] *= 1.5
 
 
 class MapStaleAfterRebalancing(_Faulty):

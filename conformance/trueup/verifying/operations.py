@@ -18,7 +18,7 @@ from trueup.results import Finding, Record
 from trueup.verifying.causes import likely_cause
 from trueup.verifying.kinds import Evidence, expected_call, kind_of
 from trueup.verifying.places import Place, Places
-from trueup.verifying.ranks import Partials, blamed_ranks, name_ranks
+from trueup.verifying.ranks import Partials, Servers, blamed_ranks, name_ranks
 from trueup.verifying.recording import Found, Recording
 from trueup.verifying.workload import Transcript
 from trueup_engine.spec import ModelSpec
@@ -39,6 +39,8 @@ class _Tally:
     wrong: int = 0
     requests: set[str] = field(default_factory=set)  # with a wrong value
     ranks: set[int] = field(default_factory=set)  # likewise, if there are several
+    differing_input: Conflict = None
+    servers: Servers = field(default_factory=Servers)
     in_decode: set[bool] = field(default_factory=set)  # of the wrong rows
 
 
@@ -89,15 +91,18 @@ class Inspection:
         _, place, evidence, conflict = self._first
         tally = self._tallies[place]
         sentences = [likely_cause(evidence, self._model, self._formats) or "the result is outside its error budget"]
+        ranks, reasons = tally.servers.blame(tally.ranks)
+        if differing := tally.differing_input:
+            sentences = [f"{name_ranks(differing[1:])} must be given the same input, and are not"]
         if evidence.actual is not None:
-            sentences += [_worst_value(evidence, evidence.actual), self._extent(tally)]
+            sentences += [_worst_value(evidence, evidence.actual), self._extent(tally), *reasons]
         if conflict and evidence.actual is not None and evidence.expected.used(evidence.actual).max() <= 1:
             where = evidence.transcript.place(len(evidence.transcript.tokens) - len(evidence.actual) + conflict[0])
             sentences = [
                 f"the ranks disagree: at {where}, {name_ranks(conflict[1:])} must hold the same bits, and do not"
             ]
         others = [_label(other) for other, each in self._tallies.items() if each.wrong and other != place]
-        summary = f"{_label(place)}{f', on {name_ranks(tally.ranks)}' if tally.ranks else ''}: {'. '.join(sentences)}."
+        summary = f"{_label(place)}{f', on {name_ranks(ranks)}' if ranks else ''}: {'. '.join(sentences)}."
         detail = f"Also wrong on their own inputs: {'; '.join(others[:12])}" if others else ""
         detail += f"; and {len(others) - 12} more" if len(others) > 12 else ""
         return [Finding(summary, case=f"(b) {_label(place)}", detail=detail)]
@@ -183,6 +188,12 @@ class Inspection:
         tally.wrong += int(wrong.sum())
         if found and self._recording.ranks > 1:
             tally.ranks |= blamed_ranks(evidence, found, used > 1, self._partials, self._formats)
+            tally.servers.note(evidence, found, wrong.any(axis=1))
+            if (
+                evidence.call.kind == "linear" and not tally.differing_input
+            ):  # each rank holds all of x, or its own part
+                given = self._recording.find(request, *place, "inputs.x", evidence.call.inputs["x"].shape)
+                tally.differing_input = given.conflict if given else None
         tally.requests.add(evidence.transcript.name)
         tally.in_decode.update(self._recording.decoded(request)[-len(wrong) :][wrong.any(axis=1)].tolist())
         rank = tally.order, -int(wrong.sum())

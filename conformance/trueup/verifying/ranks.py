@@ -69,6 +69,33 @@ def blamed_ranks(evidence: Evidence, found: Found, wrong: np.ndarray, partials: 
     }
 
 
+class Servers:
+    """Under EP a result comes back to the token's rank, though another computed it. What do wrong tokens share?"""
+
+    def __init__(self) -> None:
+        self._rows: list[set[tuple[int, int]]] = []  # each one's experts, with the first rank that served them
+        self._width = 1
+
+    def note(self, evidence: Evidence, found: Found, wrong_rows: np.ndarray) -> None:
+        ids = evidence.call.inputs.get("ids")
+        if ids is not None and (servers := evidence.read("inputs.servers", ids.shape)) is not None:
+            self._rows += map(set, map(zip, *(each[wrong_rows].astype(int).tolist() for each in (ids, servers))))
+            self._width = len(found.terms)
+
+    def blame(self, owners: set[int]) -> tuple[set[int], list[str]]:
+        """The ranks to name in place of the tokens' `owners`, and the sentences that say why."""
+        if not self._rows:
+            return owners, []
+        pairs = set.intersection(*self._rows)
+        firsts = {first for _, first in pairs} or set.intersection(*({at for _, at in row} for row in self._rows))
+        if len(firsts) != 1:
+            return owners, ["These ranks hold the wrong tokens, whose experts may lie on others"]
+        ranks = set(range(min(firsts), min(firsts) + self._width))
+        expert = f"expert {min(pairs)[0]}" if len(pairs) == 1 else "an expert"
+        sentence = f"Every wrong token goes to {expert} on {name_ranks(ranks)}"
+        return ranks if len(owners) > self._width else owners, [sentence]
+
+
 def name_ranks(ranks: Iterable[int]) -> str:
     *most, last = map(str, sorted(ranks))
     return f"ranks {', '.join(most)} and {last}" if most else f"rank {last}"

@@ -2,28 +2,30 @@
 
 import os
 import pickle
+import sys
 import tempfile
 import time
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Mapping, Sequence
-from multiprocessing.connection import wait
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NoReturn
 
+import torch
 from torch import distributed
 
 from trueup_engine.errors import BadOption, EngineError, RankFailed
-from trueup_engine.parallel.journal import END, Collective, disagreement, read_journal
+from trueup_engine.parallel.journal import END, Collective, agree, disagreement, read_journal
 from trueup_engine.parallel.member import Member, placed
-from trueup_engine.parallel.pool import RankPool
+from trueup_engine.parallel.pool import GONE, RankPool
 from trueup_engine.parallel.stage import Reply, Stage, Task
 from trueup_engine.parallel.wire import packed
 from trueup_engine.rank import Setup
 
 _LOOK = 0.2  # seconds between looks at the journals
 _START = 120.0  # the least time for the processes to start and meet
-_LOAD = 86_400.0  # loading takes as long as the model is large
+_UNTIMED = 14 * 86_400.0  # longer than any rank_timeout; loading takes as long as the model is large
 
 
 class Crew(ABC):
@@ -46,25 +48,30 @@ class Crew(ABC):
     @abstractmethod
     def close(self) -> None: ...
 
+    @property
+    def interpreted(self) -> bool:
+        """Whether a rank has run a kernel in Triton's interpreter. No task may be under way."""
+        return any(self.call("interpreted"))
+
     def require_alive(self) -> None:
         if self.failure:
             raise self.failure
 
-    def fail(self, message: str, detail: str = "") -> NoReturn:
-        self.failure = RankFailed(message, detail)
+    def fail(self, message: str, error: EngineError | None = None) -> NoReturn:
+        """`error` is what a rank answered."""
+        self.failure = RankFailed(message, getattr(error, "detail", ""))
+        self.failure.__cause__ = getattr(error, "cause", None)
         self.close()
         raise self.failure
 
     def checked(self, answers: Sequence[Any]) -> list[Any]:
         for rank, answer in enumerate(answers):
             if isinstance(answer, RankFailed):
-                self.fail(f"rank {rank} {answer}", answer.detail)
+                self.fail(f"rank {rank} {answer}", answer)
             if isinstance(answer, EngineError):
                 raise answer
-        if isinstance(answers[0], Reply) and (
-            problem := disagreement({n: [*each.calls, END] for n, each in enumerate(answers)})
-        ):
-            self.fail(problem)
+        if isinstance(answers[0], Reply) and not agree([each.calls for each in answers]):
+            self.fail(str(disagreement({rank: [*each.calls, END] for rank, each in enumerate(answers)})))
         return list(answers)
 
 
@@ -85,15 +92,18 @@ class Children(Crew):
             raise BadOption(f"layout {setup.layout} needs a live pool of {count} ranks that no other engine is using")
         self._pool, self._own_pool, self.timeout = pool or RankPool(count), pool is None, timeout
         self._pool.in_use = True
-        self._folder = tempfile.TemporaryDirectory(prefix="trueup-ranks-")
-        self._answers: list[deque[Any]] = [deque() for _ in range(count)]
+        self._folder = tempfile.TemporaryDirectory(dir=self._pool.folder)
+        # Open, they can still be read when the ranks have gone and taken their folder with them.
+        self._files = [Path(self._folder.name, f"journal{rank}").open("w+b", 0) for rank in range(count)]  # noqa: SIM115
+        self._answers = self._pool.inboxes[:count]
         self._asked: deque[int | None] = deque()  # the index of each task that is under way
         self._open = True
-        setups = [placed(setup, rank, count) for rank in range(count)]
+        setups = [placed(setup, (setup.storage.device.index or 0) + rank, count) for rank in range(count)]
         self.transport = setups[0].transport
         try:
-            # The transport's own timeout is later than ours, which can tell who is to blame.
-            shared = Path(self._folder.name), 2 * max(timeout, _START), kind
+            self.call("search", list(map(os.path.abspath, sys.path)))
+            # The transport must not time out before we do, who can tell which rank is to blame.
+            shared = Path(self._folder.name), _UNTIMED, kind
             self._ask([packed(("join", (each, rank, *shared), {})) for rank, each in enumerate(setups)])
             self._await(max(timeout, _START))
             self.call("load")
@@ -103,7 +113,7 @@ class Children(Crew):
 
     def call(self, method: str, *arguments: Any, **named: Any) -> list[Any]:
         self._ask([packed((method, arguments, named))] * len(self._answers))
-        return self._await(_LOAD if method == "load" else self.timeout)
+        return self._await(_UNTIMED if method == "load" else max(self.timeout, _START))
 
     def launch(self, task: Task) -> None:
         self._ask([packed(("run", (task,), {}))] * len(self._answers), task.index)
@@ -124,6 +134,8 @@ class Children(Crew):
         finally:
             if self._pool.in_use:
                 self._pool.close()
+            for file in self._files:
+                file.close()
             self._folder.cleanup()
 
     def _ask(self, messages: Sequence[bytes], task: int | None = None) -> None:
@@ -135,20 +147,21 @@ class Children(Crew):
     def _await(self, timeout: float) -> list[Any]:
         self.require_alive()
         deadline = time.monotonic() + timeout
-        while late := {self._pool.connections[rank]: rank for rank, box in enumerate(self._answers) if not box}:
-            ready = wait(list(late), _LOOK)
-            for connection, rank in late.items():
-                if connection in ready:
-                    try:
-                        self._answers[rank].append(answer := pickle.loads(connection.recv_bytes()))
-                    except (EOFError, OSError):
-                        self._blame(self._pool.post_mortem())
-                    if self._asked[0] is not None and isinstance(answer, EngineError):  # the others may wait for it
-                        self._blame_error(rank, answer)
-            if not ready and (problem := disagreement(self._journals())):
+        while True:
+            arrived = {rank: box[0] for rank, box in enumerate(self._answers) if box}
+            if any(answer is GONE for answer in arrived.values()):
+                self._blame(self._pool.post_mortem())
+            for rank, answer in arrived.items():  # the others may be waiting for one that has raised
+                if isinstance(answer, RankFailed if self._asked[0] is None else EngineError):
+                    self._blame_error(rank, answer)
+            if not (late := [rank for rank in range(len(self._answers)) if rank not in arrived]):
+                break
+            if self._pool.wait(_LOOK):
+                continue
+            if problem := disagreement(self._journals()):
                 self.fail(problem)
-            if not ready and time.monotonic() > deadline:
-                self.fail(f"{self._laggard(list(late.values()))} within {timeout:g} s (rank_timeout)")
+            if time.monotonic() > deadline:
+                self.fail(f"{self._laggard(late)} within {timeout:g} s (rank_timeout)")
         self._asked.popleft()
         return self.checked([box.popleft() for box in self._answers])
 
@@ -157,17 +170,17 @@ class Children(Crew):
         time.sleep(_LOOK)
         if not self._pool.alive:
             self._blame(self._pool.post_mortem())
-        self._blame(f"rank {rank} {error}", getattr(error, "detail", ""))
+        self._blame(f"rank {rank} {error}", error)
 
-    def _blame(self, message: str, detail: str = "") -> NoReturn:
-        self.fail(disagreement(self._journals()) or message, detail)
+    def _blame(self, message: str, error: EngineError | None = None) -> NoReturn:
+        self.fail(disagreement(self._journals()) or message, error)
 
     def _journals(self) -> Mapping[int, Sequence[Collective]]:
         if (task := self._asked[0]) is None:
             return {}
-        folder, done = Path(self._folder.name), [box[0] if box else None for box in self._answers]
+        done = [box[0] if box else None for box in self._answers]
         return {
-            rank: [*reply.calls, END] if isinstance(reply, Reply) else read_journal(folder / f"journal{rank}", task)
+            rank: [*reply.calls, END] if isinstance(reply, Reply) else read_journal(self._files[rank], task)
             for rank, reply in enumerate(done)
         }
 
@@ -175,8 +188,9 @@ class Children(Crew):
         journals = self._journals()
         for rank in late:
             for call in journals.get(rank, [])[-1:]:
+                times = {other: sum(each[:3] == call[:3] for each in journals[other]) for other in call.ranks}
                 for other in call.ranks:
-                    if not any(each[:3] == call[:3] for each in journals[other]):
+                    if times[other] < times[rank]:  # the halves of a step make the same calls
                         return f"rank {other} has stalled: it did not reach the {call}, where rank {rank} waits for it,"
         return f"rank {' and rank '.join(map(str, late))} did not answer"
 
@@ -191,51 +205,67 @@ class Peers(Crew):
         setup.layout.require(
             count == setup.layout.ranks, f"tp x pp must be the {count} processes that torchrun started"
         )
+        # Not from the current device, which the script or an earlier engine may have set to this rank's already.
         setup = placed(setup, local_rank, local_count)
         self.transport, self._member = setup.transport, Member()
         self._member.join(setup, rank, None, timeout, kind)
-        self._control = self._member.side_group(timeout)
+        self._control, patient = self._member.side_group(timeout), self._member.side_group(_UNTIMED)
         self._lead = setup.layout.pp - 1 - rank // setup.layout.tp  # tasks by which it runs ahead of the last stage
         self._waiting: deque[Task] = deque()
-        self._done: deque[tuple[Any, Any]] = deque()
+        self._done: deque[Reply] = deque()
         self._open = True
         try:
-            self.call("load")
+            self._shared(self._member.answer("load"), patient)
         except EngineError:
             self.close()
             raise
 
     def call(self, method: str, *arguments: Any) -> list[Any]:
         self.require_alive()
-        return self._shared(method, self._member.answer(method, *arguments))
+        return self._shared(self._member.answer(method, *arguments), self._control)
 
     def launch(self, task: Task) -> None:
+        """Collectives of different sizes would crash or hang, so the tasks are compared first."""
         self.require_alive()
+        work = hash(tuple((*step.q_lens.tolist(), -1, *step.token_ids.tolist()) for step in task.steps))
+        extremes = torch.tensor([work, ~work], device="cpu")
+        with self._in_step():
+            distributed.all_reduce(extremes, distributed.ReduceOp.MAX, self._control)
+        if extremes[0] != ~extremes[1]:
+            self.fail("the ranks were given different requests: under torchrun, all must make the same calls")
         self._waiting.append(task)
 
     def collect(self) -> list[Reply]:
         self.require_alive()
         while self._waiting and len(self._done) <= self._lead:
-            task = self._waiting.popleft()
-            work = hash(tuple((*step.request_ids, *step.token_ids.tolist()) for step in task.steps))
-            self._done.append((work, answer := self._member.answer("run", task)))
-            if isinstance(answer, RankFailed):  # leaving closes the connections on which the others may wait
-                self.fail(f"rank {distributed.get_rank()} {answer}", answer.detail)
-        return self._shared(*self._done.popleft())
+            with self._in_step():
+                answer = self._member.answer("run", self._waiting.popleft())
+            if isinstance(answer, EngineError):  # leaving closes the connections on which the others may wait
+                self.fail(f"rank {distributed.get_rank()} {answer}", answer)
+            self._done.append(answer)
+        return self._shared(self._done.popleft(), self._control)
 
     def close(self) -> None:
         if self._open:
             while not self.failure and (self._waiting or self._done):
                 self.collect()
-            self._open = False
+            self._open, self._control = False, None  # a group keeps its connections as long as it is referred to
             self._member.leave(everything=bool(self.failure))
 
-    def _shared(self, work: Any, answer: Any) -> list[Any]:
-        pairs: list[Any] = [None] * distributed.get_world_size()
+    def _shared(self, answer: Any, group: Any) -> list[Any]:
+        answers: list[Any] = [None] * distributed.get_world_size()
+        with self._in_step():
+            distributed.all_gather_object(answers, packed(answer), group)
+        return self.checked(list(map(pickle.loads, answers)))
+
+    @contextmanager
+    def _in_step(self) -> Iterator[None]:
+        """For what the others do at the same time. A rank that leaves it halfway can never catch up."""
         try:
-            distributed.all_gather_object(pairs, (work, packed(answer)), self._control)
+            yield
         except RuntimeError as error:
             self.fail(f"another rank has died or stalled: {error}")
-        if any(each != work for each, _ in pairs):
-            self.fail("the ranks were given different requests: under torchrun, all must make the same calls")
-        return self.checked([pickle.loads(answer) for _, answer in pairs])
+        except BaseException as error:
+            self.failure = RankFailed(f"rank {distributed.get_rank()} was interrupted by {type(error).__name__}")
+            self.close()
+            raise

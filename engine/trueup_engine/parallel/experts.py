@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from trueup_engine.groups import Group, Share
-from trueup_engine.layers import Normed, Pass, gated, summed
+from trueup_engine.layers import Normed, Pass
 from trueup_engine.ops.quantised import stack
 from trueup_engine.parallel.spread import Talking, awaited
-from trueup_engine.parts.experts import Experts, Mixture, Router
+from trueup_engine.parts.experts import Experts, Mixture, Routed
 from trueup_engine.weights import Weights
 
 
@@ -29,15 +29,13 @@ def place_experts(load: np.ndarray, ranks: int, slots: int) -> np.ndarray:
     return np.sort(held)
 
 
-class SpreadExperts:
+class SpreadExperts(Routed):
     """A `Mixture` whose experts lie on `peers`. Every rank of `weights.group` routes the same rows alike."""
 
     def __init__(self, spec: Mixture, weights: Weights, peers: Group, redundant: int) -> None:
-        assert weights.layer is not None and peers.link
-        self.spec, self.weights, self.layer, self.peers, self.link = spec, weights, weights.layer, peers, peers.link
-        self.router = Router(spec.routing, weights)
-        self.shared = spec.shared.build(weights) if spec.shared else None
-        self.shared_gate = weights.linear("shared_gate", [1], weights.model.hidden_size) if spec.shared_gate else None
+        assert peers.link
+        super().__init__(spec, weights)
+        self.spec, self.weights, self.peers, self.link = spec, weights, peers, peers.link
         self.slots = (spec.routing.experts + redundant) // peers.size
         self.load = torch.zeros(spec.routing.experts, dtype=torch.int64, device=weights.storage.device)
         self.held: list[int] = []
@@ -71,7 +69,7 @@ class SpreadExperts:
 
     def talk(self, hidden: Normed, run: Pass, peer_rows: Sequence[int] | None) -> Talking:
         """Under a graph no size may depend on the routing, so every row goes to every peer, which has `peer_rows`."""
-        x, name, partial = hidden.value(run), f"layer {self.layer}'s experts", self.weights.group.size > 1
+        x, name = hidden.value(run), f"layer {self.layer}'s experts"
         ids, weights = self.router(x, run)
         local = self.local_ids(ids)
         if peer_rows is None:
@@ -93,14 +91,10 @@ class SpreadExperts:
             total.index_add_(0, where, term.float())
         routed = total.to(x.dtype)
         if run.record:
-            run.record(
-                self.layer, "experts", {"x": x, "ids": ids, "weights": weights}, {"out": routed}, partial=partial
-            )
-        if shared is None:
-            return routed
-        if self.shared_gate:
-            shared = gated(self.layer, "shared_gated", shared, self.shared_gate(x, run), run, partial=partial)
-        return summed(self.layer, "expert_sum", routed, shared, run, partial=partial)
+            firsts = torch.tensor(self.link.ranks, device=x.device) - self.weights.group.rank  # of each set of experts
+            inputs = {"x": x, "ids": ids, "weights": weights, "servers": firsts[local.argmax(0)]}
+            run.record(self.layer, "experts", inputs, {"out": routed}, partial=self.partial)
+        return self.with_shared(routed, shared, x, run)
 
     def local_ids(self, ids: Tensor) -> Tensor:
         """[peers, rows, top_k]: each choice's slot on the peer that serves it, and -1 on the others."""

@@ -2,10 +2,11 @@
 
 import json
 import os
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
 from itertools import combinations
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 
 class Collective(NamedTuple):
@@ -36,21 +37,56 @@ class Journal:
             os.write(self._file, b"%d\n" % task)
 
     def note(self, call: Collective) -> None:
-        self.calls.append(call)
+        self._write([call], _line(call))
+
+    def captured(self, capture: Callable[[], Callable[..., Any]]) -> Callable[..., Any]:
+        """The graph that `capture` makes. Its calls are noted when it is replayed, since a capture runs none.
+
+        One rank may replay a graph in the step in which another captures one.
+        """
+        kept, (self.calls, self._file) = (self.calls, self._file), ([], None)
+        try:
+            graph, calls = capture(), self.calls
+        finally:
+            self.calls, self._file = kept
+        lines = b"".join(map(_line, calls))
+
+        def replay(*arguments: Any) -> Any:
+            self._write(calls, lines)
+            return graph(*arguments)
+
+        return replay
+
+    def _write(self, calls: Sequence[Collective], lines: bytes) -> None:
+        self.calls += calls
         if self._file:
-            os.write(self._file, json.dumps(call).encode() + b"\n")
+            os.write(self._file, lines)
 
     def close(self) -> None:
         if self._file:
             os.close(self._file)
 
 
-def read_journal(file: Path, task: int) -> list[Collective]:
+def _line(call: Collective) -> bytes:
+    return json.dumps(call).encode() + b"\n"
+
+
+def read_journal(file: BinaryIO, task: int) -> list[Collective]:
     """What a rank that may still be writing has called in this task."""
-    lines = file.read_bytes().split(b"\n")[:-1] if file.exists() else []
+    file.seek(0)
+    lines = file.read().split(b"\n")[:-1]
     if lines[:1] != [b"%d" % task]:
         return []
     return [Collective(kind, name, tuple(ranks), *rest) for kind, name, ranks, *rest in map(json.loads, lines[1:])]
+
+
+def agree(journals: Sequence[Sequence[Collective]]) -> bool:
+    """Whether these finished journals, one for each rank, have the same calls for each group. It takes linear time."""
+    groups: dict[Sequence[int], dict[int, list[Any]]] = defaultdict(lambda: defaultdict(list))
+    for rank, calls in enumerate(journals):
+        for call in calls:
+            groups[call.ranks][rank].append(call[:4])
+    return all(calls[rank] == calls[ranks[0]] for ranks, calls in groups.items() for rank in ranks)
 
 
 def disagreement(journals: Mapping[int, Sequence[Collective]]) -> str | None:

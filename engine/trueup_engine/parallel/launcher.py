@@ -1,11 +1,12 @@
-"""The parent of one machine's ranks: `python -m ...launcher REPORT SOCKET...`, with a socket for each.
+"""The parent of one machine's ranks, with a socket for each.
 
 It imports the engine once and forks, so eight ranks start as fast as one. Unlike `multiprocessing`, it never runs the
-caller's script again. When a rank or the caller ends, in whatever way, it ends all ranks, and writes to REPORT
-which rank went first.
+caller's script again. When a rank or the caller ends, in whatever way, it ends all ranks, writes to `report`
+which rank went first, and removes `folder`.
 """
 
 import os
+import shutil
 import signal
 import sys
 import traceback
@@ -13,6 +14,7 @@ from contextlib import suppress
 from multiprocessing.connection import Connection, wait
 from typing import NoReturn
 
+from trueup_engine.kernels import interpreter
 from trueup_engine.parallel.member import serve
 
 
@@ -26,7 +28,9 @@ def _become_rank(socket: int, others: tuple[int, ...]) -> NoReturn:
     os._exit(1)
 
 
-def main(report: int, *sockets: int) -> None:
+def main(folder: str, report: int, *sockets: int) -> None:
+    if os.environ.get("TRITON_INTERPRET") == "1":  # the variable alone gives one that is wrong in bf16 and fp8
+        interpreter.enable()
     ranks, lives = [], []
     for index, socket in enumerate(sockets):
         life, held = os.pipe()  # readable once its rank has gone
@@ -53,8 +57,5 @@ def main(report: int, *sockets: int) -> None:
     with suppress(ChildProcessError):
         while True:
             os.wait()
+    shutil.rmtree(folder, ignore_errors=True)
     os._exit(0)
-
-
-if __name__ == "__main__":
-    main(*map(int, sys.argv[1:]))

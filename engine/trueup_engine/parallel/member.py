@@ -3,8 +3,10 @@
 import gc
 import os
 import pickle
+import sys
 import traceback
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from datetime import timedelta
 from multiprocessing.connection import Connection
@@ -14,8 +16,9 @@ from typing import Any
 import torch
 from torch import distributed
 
-from trueup_engine.errors import EngineError, RankFailed
+from trueup_engine.errors import BadOption, EngineError, RankFailed
 from trueup_engine.families import parse_config
+from trueup_engine.kernels import interpreter
 from trueup_engine.mesh import TRANSPORTS, Mesh
 from trueup_engine.options import device_count
 from trueup_engine.parallel.journal import Journal
@@ -25,12 +28,26 @@ from trueup_engine.parallel.wire import packed
 from trueup_engine.rank import Setup
 
 
+class Raised(RankFailed):
+    """A rank's own error. Callers tell a kernel that declines, or lacks memory, from one that is broken by `cause`."""
+
+    cause: Exception | None = None
+
+    @classmethod
+    def of(cls, error: Exception) -> "Raised":
+        raised = cls(f"raised {type(error).__name__}: {error}", "".join(traceback.format_exception(error)))
+        for kind in (NotImplementedError, MemoryError, torch.OutOfMemoryError):
+            if isinstance(error, kind):
+                raised.cause = kind(str(error))  # the error itself may not survive pickling
+        return raised
+
+
 def placed(setup: Setup, index: int, neighbours: int) -> Setup:
-    """For one of the ranks on a machine. If they outnumber its devices they share them, which only gloo allows."""
+    """On the machine's device `index`, wrapping around. Ranks that outnumber the devices share them, over gloo."""
     device = setup.storage.device
     count = 1 if device.type == "cpu" else device_count(device.type)
     if device.type != "cpu":
-        device = torch.device(device.type, (device.index + index) % count)
+        device = torch.device(device.type, index % count)
     transport = TRANSPORTS[device.type] if neighbours <= count else "gloo"
     storage = replace(setup.storage, device=device)
     return replace(setup, storage=storage, transport=transport, sharers=-(-neighbours // count))
@@ -42,6 +59,14 @@ class Member:
     def __init__(self) -> None:
         self.stage: Any = None
         self._groups: list[Any] = []
+        self._parts: tuple[type[Stage], Setup, Mesh, Journal] | None = None
+
+    def search(self, path: Sequence[str]) -> None:
+        """Import from where the caller does, which may have changed since this process started."""
+        sys.path[:] = path
+
+    def interpreted(self) -> bool:
+        return interpreter.has_run()
 
     def join(self, setup: Setup, rank: int, folder: Path | None, timeout: float, kind: type[Stage]) -> None:
         """The ranks meet through `folder`, or without one as torchrun's variables say."""
@@ -53,12 +78,13 @@ class Member:
                 max(1, int(os.environ.get("OMP_NUM_THREADS") or len(os.sched_getaffinity(0))) // ranks)
             )
             if ranks > len(os.sched_getaffinity(0)):  # a woken thread must not displace one that holds gloo's lock
-                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+                with suppress(OSError):  # only speed depends on it
+                    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
             store = distributed.FileStore(str(folder / "store"), ranks)
             distributed.init_process_group(setup.transport, store=store, rank=rank, world_size=ranks, timeout=patience)
         elif not distributed.is_initialized():
             distributed.init_process_group(setup.transport, timeout=patience)
-        self._journal = journal = Journal(folder and folder / f"journal{rank}")
+        journal = Journal(folder and folder / f"journal{rank}")
         links: dict[tuple[int, ...], Link] = {}
 
         def connect(groups: Sequence[tuple[int, ...]]) -> Link:
@@ -78,14 +104,16 @@ class Member:
         return self._groups[-1]
 
     def load(self) -> None:
-        kind, *arguments = self._parts
-        self.stage = kind(*arguments)  # type: ignore[arg-type]
+        assert self._parts
+        kind, setup, mesh, journal = self._parts
+        self.stage = kind(setup, mesh, journal)
 
     def leave(self, *, everything: bool) -> None:
+        if not self._parts:
+            return
         device = self._parts[1].storage.device
-        self.stage = None
-        self._journal.close()
-        del self._parts
+        self._parts[3].close()
+        self.stage = self._parts = None
         gc.collect()  # graphs must go before the groups that they captured
         while self._groups:
             distributed.destroy_process_group(self._groups.pop())
@@ -101,7 +129,7 @@ class Member:
         except EngineError as error:
             return error
         except Exception as error:
-            return RankFailed(f"raised {type(error).__name__}: {error}", traceback.format_exc())
+            return Raised.of(error)
 
 
 def serve(connection: Connection) -> None:
@@ -111,5 +139,10 @@ def serve(connection: Connection) -> None:
             message = connection.recv_bytes()
         except EOFError:
             os._exit(0)
-        method, arguments, named = pickle.loads(message)
-        connection.send_bytes(packed(member.answer(method, *arguments, **named)))
+        try:
+            method, arguments, named = pickle.loads(message)
+        except Exception as error:
+            answer: Any = BadOption(f"a rank cannot import what it was given: {type(error).__name__}: {error}")
+        else:
+            answer = member.answer(method, *arguments, **named)
+        connection.send_bytes(packed(answer))

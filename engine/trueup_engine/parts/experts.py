@@ -127,21 +127,30 @@ def _read_fused(spec: ExpertMlp, held: Share, width: Share, weights: Weights) ->
     return tensors
 
 
-class MixtureOfExperts:
+class Routed:
+    """All of a `Mixture` but its routed experts, wherever they lie."""
+
     def __init__(self, spec: Mixture, weights: Weights) -> None:
         assert weights.layer is not None
-        self.layer = weights.layer
+        self.layer, self.partial = weights.layer, weights.group.size > 1
         self.router = Router(spec.routing, weights)
-        self.experts = Experts(spec.expert, Share.of(spec.routing.experts), weights)
         self.shared = spec.shared.build(weights) if spec.shared else None
         self.shared_gate = weights.linear("shared_gate", [1], weights.model.hidden_size) if spec.shared_gate else None
 
-    def __call__(self, hidden: Normed, run: Pass) -> Tensor:
-        shared = self.shared(hidden, run) if self.shared else None  # first, since it can take the norm on its way
-        x, partial = hidden.value(run), self.experts.partial
-        routed = self.experts(x, *self.router(x, run), run)
+    def with_shared(self, routed: Tensor, shared: Tensor | None, x: Tensor, run: Pass) -> Tensor:
         if shared is None:
             return routed
         if self.shared_gate:
-            shared = gated(self.layer, "shared_gated", shared, self.shared_gate(x, run), run, partial=partial)
-        return summed(self.layer, "expert_sum", routed, shared, run, partial=partial)
+            shared = gated(self.layer, "shared_gated", shared, self.shared_gate(x, run), run, partial=self.partial)
+        return summed(self.layer, "expert_sum", routed, shared, run, partial=self.partial)
+
+
+class MixtureOfExperts(Routed):
+    def __init__(self, spec: Mixture, weights: Weights) -> None:
+        super().__init__(spec, weights)
+        self.experts = Experts(spec.expert, Share.of(spec.routing.experts), weights)
+
+    def __call__(self, hidden: Normed, run: Pass) -> Tensor:
+        shared = self.shared(hidden, run) if self.shared else None  # first, since it can take the norm on its way
+        x = hidden.value(run)
+        return self.with_shared(self.experts(x, *self.router(x, run), run), shared, x, run)
