@@ -15,6 +15,7 @@ from trueup.results import Finding, Record, Result
 from trueup.stand_in import stands_in
 from trueup.tiny import write_tiny
 from trueup.verifying.choice_log import ChoiceLog
+from trueup.verifying.drafts import judge_drafts
 from trueup.verifying.driving import Driver
 from trueup.verifying.end_to_end import compare
 from trueup.verifying.operations import Inspection
@@ -131,7 +132,8 @@ class _Checks:
 
     @property
     def _unlocated(self) -> bool:
-        return bool(self.result.findings) and not self.result.findings[0].case.startswith("(b)")
+        first = [finding.case for finding in self.result.findings[:1]]
+        return any(not case.startswith("(b)") and not case.endswith(" draft") for case in first)
 
     def _describe(self, engine: Engine, formats: Formats) -> None:
         result = self.result
@@ -188,6 +190,8 @@ class _Checks:
         model = rounded_model(self.folder, formats.dtype)
         comparison = compare(check, model, list(transcripts.values()), formats, self.driver.plan.seed)
         self._add(comparison.records(), comparison.findings(), comparison.sensitivity())
+        for judged in judge_drafts(check, model, list(transcripts.values()), formats, self.driver.plan.seed):
+            self._add(*judged)
 
     def _in_float32(self) -> Stages:
         """Check (a). Many kernels exist only in 16 bits, and others' refuse float32 with any exception they like."""
