@@ -17,6 +17,7 @@ from trueup_engine.backends.fallback import describe_fallback
 from trueup_engine.cache.integrity import check_cache
 from trueup_engine.cache.manager import CacheManager
 from trueup_engine.checkpoint import locate, read_json
+from trueup_engine.collecting import without_collections
 from trueup_engine.errors import BadCheckpoint, BadOption, BadRequest, EngineError
 from trueup_engine.families import parse_config
 from trueup_engine.images import ImagePrompt
@@ -318,6 +319,7 @@ class Engine:
                 del self._inboxes[request.id]
                 self.abort(request.id)
 
+    @without_collections()
     def _advance(self) -> None:
         if self._closed:
             raise EngineError("the engine is closed")
