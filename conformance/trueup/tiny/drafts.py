@@ -34,7 +34,12 @@ def write_eagle(kind: str, target: Path, folder: Path, seed: int = 0) -> Path:
     given = json.loads((target / "config.json").read_text())
     given = given.get("text_config", given)
     hidden, vocabulary, depth = given["hidden_size"], given["vocab_size"], given.get("num_hidden_layers", 2)
-    sizes = {"hidden_size": hidden, "vocab_size": vocabulary, "num_hidden_layers": 1, "head_dim": 64}
+    sizes = {
+        "hidden_size": hidden,
+        "vocab_size": vocabulary,
+        "num_hidden_layers": 1,
+        "head_dim": max(64, given.get("head_dim", 0)),
+    }
     config = dict(tiny_config("llama", "LlamaForCausalLM", **sizes, rope_parameters=tiny_rope("default")))
     layer = attention(config, False, False) | mlp(config) | norm("post_attention_layernorm", hidden)
     extra = {}

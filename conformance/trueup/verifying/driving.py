@@ -1,7 +1,7 @@
 """Starts the engine, and sends it the workload."""
 
 import re
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass, replace
 from itertools import count, islice
 from pathlib import Path
@@ -19,19 +19,24 @@ from trueup.harness.targets import load_target, named_options
 from trueup.ops import load_operation
 from trueup.precision import Precision, parse_precision
 from trueup.stand_in import backend_on, stands_in
+from trueup.tiny.drafts import add_nextn, write_eagle
+from trueup.verifying.drafts import Drafted, Speculation
 from trueup.verifying.images import engine_prompt, image_requests
 from trueup.verifying.kept_ranks import KeptRanks
-from trueup.verifying.plan import Plan, Stage
+from trueup.verifying.plan import TINY, Plan, Stage
+from trueup.verifying.scripting import Guessed, Script
 from trueup.verifying.workload import LEAST_TOKENS, Request, Transcript, design, step_tokens
 from trueup_engine import Completion, Engine, Unsupported
 from trueup_engine.backends import backend_names
 from trueup_engine.layout import Layout
 from trueup_engine.options import choose_backends, choose_device
 from trueup_engine.parallel.crews import under_torchrun
+from trueup_engine.speculation.heads import NEXTN_FAMILIES
 
 MOST_TOKENS = 32_768
 MOST_LOAD = 64
 _ROOM = 16  # of the context, for decoding
+_DRAFTED = 7  # further tokens of each request, when there are drafts
 
 
 @dataclass(frozen=True)
@@ -43,6 +48,7 @@ class Driver:
     make_engine: Callable[..., Engine]
     page_size: int
     lanes: tuple[int | None, ...] = ()  # of each request, if the plan has loads
+    speculate: str | Path | None = None  # as `Engine` takes it
 
     @classmethod
     def of(cls, plan: Plan, model: str | Path, make_engine: Callable[..., Engine]) -> "Driver":
@@ -66,31 +72,34 @@ class Driver:
         declared = parse_precision(plan.precision) | parse_precision(getattr(function, "precision", ()))
         if (ranks := Layout.parse(plan.layout).ranks) > 1 and make_engine is Engine and not under_torchrun():
             make_engine = KeptRanks(ranks).engine
-        return cls(plan, model, backend, declared, make_engine, page_size, _lanes(plan))
+        return cls(plan, model, backend, declared, make_engine, page_size, _lanes(plan), _proposer(plan, model))
 
     @property
     def _longest(self) -> int:
         return max(self.plan.tokens, self.page_size + _ROOM // 2)
 
-    def open(self, dtype: str | None, kv_dtype: str | None) -> Engine:
+    def open(self, dtype: str | None, kv_dtype: str | None, **changes: Any) -> Engine:
+        """`changes` replace arguments of `Engine`."""
         plan = self.plan
         dtype, kv_dtype = (name and canonical(name) for name in (dtype, kv_dtype))
         if dtype in ("fp8", *FP8):
             dtype, kv_dtype = "bf16", kv_dtype or dtype
         room = self._longest + 10 * max(self.page_size, _ROOM)
+        drafts = {"speculate": self.speculate, "draft_tokens": plan.draft_tokens, "draft_branches": plan.draft_branches}
+        room += 6 * (_ROOM + self.page_size + plan.draft_tokens) if self.speculate else 0
+        options = {
+            "device": plan.device,
+            "dtype": dtype,
+            "kv_dtype": kv_dtype,
+            "backend": self.backend,
+            "layout": plan.layout,
+            "page_size": self.page_size,
+            "pool_tokens": room * (1 + len(self.lanes) // 3),  # so that nobody is preempted
+            "step_tokens": step_tokens(self._longest),
+            "graphs": plan.device == "cpu" or None,  # on a GPU they are on if the backend can be captured
+        }
         try:
-            engine = self.make_engine(
-                self.model,
-                device=plan.device,
-                dtype=dtype,
-                kv_dtype=kv_dtype,
-                backend=self.backend,
-                layout=plan.layout,
-                page_size=self.page_size,
-                pool_tokens=room * (1 + len(self.lanes) // 3),  # so that nobody is preempted
-                step_tokens=step_tokens(self._longest),
-                graphs=plan.device == "cpu" or None,  # on a GPU they are on if the backend can be captured
-            )
+            engine = self.make_engine(self.model, **options | (drafts if self.speculate else {}) | changes)
         except (Unsupported, torch.OutOfMemoryError) as error:
             raise Declined(str(error)) from None
         if 0 < len(engine.fallbacks) == engine.spec.attention_layers:  # a pass would then be the torch backend's
@@ -128,6 +137,25 @@ class Driver:
     def send(self, engine: Engine, activity: str) -> Generator[Stage, None, dict[int, Transcript]]:
         """By request id. Yields before each step. Raises `Declined` or `Breach` if a step raises."""
         requests = self.workload(engine, activity)
+        if not self.speculate:
+            done = yield from self._serve(engine, requests, activity)
+            return {key: transcript_of(*each) for key, each in done.items()}
+        requests = tuple(replace(each, new_tokens=min(each.new_tokens + _DRAFTED, _ROOM)) for each in requests)
+        trace, engine.trace = engine.trace, None
+        Script(engine, self.plan.draft_branches, {})
+        done = yield from self._serve(engine, requests, f"the rehearsal of {activity}")
+        outputs = {tuple(each.prompt_token_ids): each.token_ids for _, each in done.values()}
+        script, engine.trace = Script(engine, self.plan.draft_branches, outputs), trace
+        done = yield from self._serve(engine, requests, activity)
+        return {key: self.drafted(transcript_of(*each), script.guessed[key]) for key, each in done.items()}
+
+    def drafted(self, transcript: Transcript, guessed: Guessed) -> Transcript:
+        source = None if self.speculate == "ngram" else self.speculate
+        return Drafted(**vars(transcript), speculation=Speculation(source, self.plan.draft_branches, guessed))
+
+    def _serve(
+        self, engine: Engine, requests: Sequence[Request], activity: str
+    ) -> Generator[Stage, None, dict[int, tuple[Request, Completion]]]:
         # Vendor libraries compile for minutes on a first call.
         patience = max(30.0, 5.0 * len(engine.spec.layers)) if engine.device.type == "cpu" else 300.0
         engine.evict()
@@ -147,8 +175,27 @@ class Driver:
             with contract_errors():
                 done |= {update.request_id: update.completion for update in engine.step() if update.completion}
             if len(done) == len(requests):
-                return {key: _transcript(request, done[key]) for key, request in sent.items()}
+                return {key: (request, done[key]) for key, request in sent.items()}
         raise Breach("hang", f"has not finished {len(requests)} short requests after {most_steps} steps")
+
+
+def _proposer(plan: Plan, model: str | Path) -> str | Path | None:
+    """A tiny checkpoint gets its draft model here."""
+    if plan.speculate is None:
+        return None
+    word, tiny = plan.speculate.strip().lower(), plan.model.startswith(TINY)
+    if word.startswith(TINY):
+        if not tiny:
+            raise CannotRun(f"the draft {word} needs a tiny model, such as {TINY}llama")
+        return write_eagle(word.removeprefix(TINY), Path(model), Path(model, "draft"), plan.seed)
+    if word == "nextn" and tiny and (family := plan.model.removeprefix(TINY).lower()) in NEXTN_FAMILIES:
+        add_nextn(family, Path(model), plan.seed)
+    if word in ("ngram", "nextn"):
+        return word
+    if not word:
+        raise CannotRun("speculate must be ngram, nextn or an EAGLE checkpoint")
+    folder = Path(plan.directory, Path(plan.speculate).expanduser())
+    return folder if folder.exists() else plan.speculate
 
 
 def _lanes(plan: Plan) -> tuple[int, ...]:
@@ -164,7 +211,7 @@ def _lanes(plan: Plan) -> tuple[int, ...]:
     return tuple(lane for lane, load in enumerate(loads) for _ in range(int(load)))
 
 
-def _transcript(request: Request, completion: Completion) -> Transcript:
+def transcript_of(request: Request, completion: Completion) -> Transcript:
     assert completion.logits is not None
     prompt, output = completion.prompt_token_ids, completion.token_ids
     fed = output if completion.finish_reason == "error" else output[:-1]

@@ -45,6 +45,15 @@ class _File:
         self.lane, self.splits = int(about["lane"]), json.loads(about["splits"])
 
 
+def _accepted(rows: np.ndarray, parents: np.ndarray, token_ids: np.ndarray, transcript: Transcript) -> np.ndarray:
+    """A request's rows, without the guesses that left the path of its tokens."""
+    tokens, kept = transcript.tokens[transcript.cached :], list[int]()
+    for row in rows.tolist():
+        if parents[row] < 0 or (parents[row] == kept[-1] and tokens[len(kept) : len(kept) + 1] == [token_ids[row]]):
+            kept.append(row)
+    return np.array(kept, np.int64)
+
+
 class Recording:
     """A row's position follows from the order of the steps, whatever position the engine gave it."""
 
@@ -61,13 +70,20 @@ class Recording:
         scored = np.concatenate(
             [at + step.get_tensor("logit_rows").numpy() for at, step in zip(starts, steps, strict=False)]
         )
-        decodes = [bool((step.get_tensor("q_lens") <= 1).all()) for step in steps]
+        decodes = [
+            (step.get_tensor("parent_rows") < 0).sum().item() <= len(step.get_tensor("q_lens")) for step in steps
+        ]
         self._decodes = np.repeat(decodes, list(map(len, owners)))
         self._lanes = np.repeat([lane for _, lane in sorted(lanes)], list(map(len, owners)))
-        self._scored_rows = {key: scored[self._owners[scored] == key] for key in transcripts}
+        token_ids = np.concatenate([step.get_tensor("token_ids").numpy() for step in steps])
+        within = [step.get_tensor("parent_rows").numpy() for step in steps]
+        parents = np.concatenate([np.where(each < 0, -1, at + each) for at, each in zip(starts, within, strict=False)])
+        self._scored_rows: dict[int, np.ndarray] = {}
         self._rows: dict[int, np.ndarray] = {}
         for key, transcript in transcripts.items():
-            own, uncached = np.flatnonzero(self._owners == key), len(transcript.tokens) - transcript.cached
+            uncached = len(transcript.tokens) - transcript.cached
+            own = _accepted(np.flatnonzero(self._owners == key), parents, token_ids, transcript)
+            self._scored_rows[key] = scored[np.isin(scored, own)]
             if len(own) != uncached or len(self._scored_rows[key]) != len(transcript.logits):
                 raise Misscheduled(f"{transcript.name} has {uncached} tokens to compute, but the steps ran {len(own)}")
             self._rows[key] = np.concatenate([self._cached_rows(transcript, own[0], transcripts), own])
@@ -83,7 +99,7 @@ class Recording:
         raise Misscheduled(f"{transcript.name} got {len(prefix)} cached tokens that no earlier request began with")
 
     def decoded(self, request: int) -> np.ndarray:
-        """Bool [tokens]: whether each ran in a step of one token per request, which is where graphs replay."""
+        """Bool [tokens]: whether each ran in a step of one token per request, besides guesses. Graphs replay there."""
         return self._decodes[self._rows[request]]
 
     def read(
