@@ -188,7 +188,7 @@ class Inspection:
         tally.wrong += int(wrong.sum())
         if found and self._recording.ranks > 1:
             tally.ranks |= blamed_ranks(evidence, found, used > 1, self._partials, self._formats)
-            tally.servers.note(evidence, found, wrong.any(axis=1))
+            tally.servers.note(evidence, found, np.unique(wrong.nonzero()[0]))
             if (
                 evidence.call.kind == "linear" and not tally.differing_input
             ):  # each rank holds all of x, or its own part
