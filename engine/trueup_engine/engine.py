@@ -188,6 +188,11 @@ class Engine:
         """Whether `step` has work to do or updates to hand over."""
         return self.lanes.busy or bool(self._outbox)
 
+    @property
+    def ranks_interpreted(self) -> bool:
+        """Whether one of several ranks has run a kernel in Triton's interpreter. Ask while no step is in flight."""
+        return isinstance(self._loop, Pipeline) and self._loop.crew.interpreted
+
     def step(self) -> list[Update]:
         """Run one batch. If it raises, nothing is lost: the next call tries the same work again."""
         self._advance()
@@ -197,7 +202,8 @@ class Engine:
 
     def abort(self, request_id: int) -> Completion | None:
         """End a request now, and return what it has so far. None if it has ended already."""
-        if (request := self.lanes.remove(request_id, in_flight=self.layout.pp > 1)) is None:
+        in_flight = not self._closed and isinstance(self._loop, Pipeline) and bool(self._loop.flying)
+        if (request := self.lanes.remove(request_id, in_flight=in_flight)) is None:
             return None
         update = request.finish("abort")
         if request_id in self._inboxes:

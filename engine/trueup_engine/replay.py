@@ -9,6 +9,7 @@ from torch import Tensor
 
 from trueup_engine.graphs import Graph, Reruns
 from trueup_engine.layers import Pass
+from trueup_engine.parallel.journal import Journal
 from trueup_engine.runner import Runner, StepBuffers
 from trueup_engine.step import Step
 from trueup_engine.trace import Recorder
@@ -48,6 +49,7 @@ class Replay:
         """Steps in which a request brings more than `most_tokens` run eagerly."""
         self.runner = runner
         self.most_tokens = most_tokens
+        self.journal = Journal(None)  # one of several ranks puts its own here
         self.graphs = runner.decode_backend.graphs(runner.device)
         self.buckets: dict[tuple[Any, ...], _Bucket] = {}
 
@@ -97,5 +99,6 @@ class Replay:
         bucket.frozen = bucket.frozen or current
         # This run also compiles the kernels. The capture after it executes nothing, so no step runs twice.
         hidden = forward(current if arguments else bucket.frozen, traced)
-        bucket.graph = bucket.graph or self.graphs.capture(partial(forward, bucket.frozen, False))
+        capture = partial(self.graphs.capture, partial(forward, bucket.frozen, False))
+        bucket.graph = bucket.graph or self.journal.captured(capture)
         return hidden

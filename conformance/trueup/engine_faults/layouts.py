@@ -275,7 +275,7 @@ class IdleRankSkipsTheStep(_Faulty):
 class OneUlpOnOneRank(_Faulty):
     """One rank's copy of an all-reduced tensor is off by one unit in the last place."""
 
-    kind, layout, found = _DISAGREE, "tp=2", "layer 1, mlp_reduce, on ranks 0 and 1"
+    kind, layout, found = _DISAGREE, "tp=2", "layer 1, mlp_reduce, on rank 1"
 
     def plant(self) -> None:
         def all_reduce(real: Callable[..., Pending], x: Tensor, name: str) -> Pending:
@@ -283,6 +283,25 @@ class OneUlpOnOneRank(_Faulty):
             return _then(real(x, name), lambda total: total.nextafter(2 * total) if nudged else total)
 
         _wrap(self.mesh.stage.link, "all_reduce", all_reduce)
+
+
+class OneCopyOfANormIsOneUlpOff(_Faulty):
+    """One rank's copy of a norm's weights is off by one unit in the last place, which no budget can see."""
+
+    kind, layout, found = _DISAGREE, "tp=2", "layer 1, mlp_norm, on ranks 0 and 1: the ranks disagree"
+
+    def plant(self) -> None:
+        if self.mesh.rank and (norm := self.model.blocks[1].mlp_norm):
+            norm.weight = norm.weight.nextafter(2 * norm.weight)
+
+
+class OneCopyOfTheRouterDiffers(_Faulty):
+    """One rank does not renormalise the experts' weights, though every rank must route alike."""
+
+    kind, layout, found, family = _DISAGREE, "tp=2", "layer 0, expert_weights, on rank 1:", "qwen3_moe"
+
+    def plant(self) -> None:
+        self.model.blocks[0].mlp.router.settings["renormalise"] = not self.mesh.rank
 
 
 class EmptyHalfIsNotRun(_Faulty):

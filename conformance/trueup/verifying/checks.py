@@ -106,6 +106,8 @@ class _Checks:
             dump = Trace.to_folder(self.scratch / "trace").callback
             engine.trace = Trace(partial(_call_each, (dump, self.choices)))
             traced = yield from driver.send(engine, "the traced run")
+            if driver.plan.backend != "torch" and engine.ranks_interpreted:
+                result.ran = "emulated"
             # A trace cannot look inside a CUDA graph. The run above has captured them all, and this one replays them.
             plain = yield from self._send_untraced(driver, engine, "the untraced run")
         del engine

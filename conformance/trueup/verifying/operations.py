@@ -175,6 +175,8 @@ class Inspection:
             self._judge(request, place, evidence, found)
 
     def _judge(self, request: int, place: Place, evidence: Evidence, found: Found | None) -> None:
+        if found and found.other and _fits(evidence.expected, found) and not _fits(evidence.expected, found.other):
+            evidence, found = replace(evidence, actual=found.other.values), found.other
         tally = self._tallies.setdefault(place, _Tally(len(self._tallies)))
         expected, actual = evidence.expected, evidence.actual
         used = np.full(expected.value.shape, np.inf) if actual is None else expected.used(actual)
@@ -199,6 +201,10 @@ class Inspection:
         rank = tally.order, -int(wrong.sum())
         if self._first is None or rank < self._first[0]:
             self._first = rank, place, evidence, found.conflict if found else None
+
+
+def _fits(expected: Expected, found: Found) -> bool:
+    return bool(expected.used(found.values).max() <= 1)
 
 
 def _worst_value(evidence: Evidence, actual: np.ndarray) -> str:

@@ -29,6 +29,7 @@ class Found:
     first_rank: np.ndarray
     holders: np.ndarray
     conflict: tuple[int, int, int] | None
+    other: "Found | None" = None  # with the copy of a rank that differs
 
     @cached_property
     def values(self) -> np.ndarray:
@@ -123,9 +124,10 @@ class Recording:
         tensor: str,
         shape: tuple[int, ...],
         columns: slice | None = None,
+        favoured: int | None = None,
     ) -> Found | None:
         width = shape[1] if self.ranks > 1 and len(shape) > 1 and not columns else None
-        joined = self._joined(op if layer is None else f"layers.{layer}.{op}", tensor, width)
+        joined = self._joined(op if layer is None else f"layers.{layer}.{op}", tensor, width, favoured)
         rows = (self._scored_rows if op == HEAD else self._rows)[request]
         if joined is None or (joined.first_rank[rows] < 0).any():
             return None
@@ -134,9 +136,14 @@ class Recording:
             return None
         conflict = joined.conflict if joined.conflict and joined.conflict[0] in rows else None
         conflict = conflict and (int(np.flatnonzero(rows == conflict[0])[0]), *conflict[1:])
-        return Found(terms, joined.first_rank[rows], joined.holders[columns or slice(None)], conflict)
+        other = None
+        if joined.conflict and favoured is None and tensor.startswith("outputs"):
+            other = self.find(request, layer, op, tensor, shape, columns, joined.conflict[2])
+        if other and np.array_equal(other.terms, terms, equal_nan=True):  # they differ in other rows or columns
+            conflict = other = None
+        return Found(terms, joined.first_rank[rows], joined.holders[columns or slice(None)], conflict, other)
 
-    def _join(self, record: str, tensor: str, width: int | None) -> Joined | None:
+    def _join(self, record: str, tensor: str, width: int | None, favoured: int | None) -> Joined | None:
         name, pieces = f"{record}.{tensor}", []
         for rank in range(self.ranks):
             if files := [file for file in self._files if file.rank == rank and name in file.names]:
@@ -148,4 +155,4 @@ class Recording:
                     return None
                 split = files[0].splits[record] if tensor.startswith("outputs") else {"shares": (), "partial": False}
                 pieces += [Piece(rank, rows, torch.cat(parts), **split)] * bool(len(rows))
-        return rejoin(pieces, len(self._owners), width)
+        return rejoin(pieces, len(self._owners), width, favoured)

@@ -29,8 +29,11 @@ class Joined:
     conflict: tuple[int, int, int] | None  # a row, and two ranks whose copies of it differ
 
 
-def rejoin(pieces: Sequence[Piece], total_rows: int, width: int | None) -> Joined | None:
-    """`width` is what the second axis should come to, if that is known. None if the pieces do not fit together."""
+def rejoin(pieces: Sequence[Piece], total_rows: int, width: int | None, favoured: int | None = None) -> Joined | None:
+    """`width` is what the second axis should come to, if that is known. None if the pieces do not fit together.
+
+    Of several copies, the first rank's is taken, or the `favoured` one's.
+    """
     groups: dict[bytes, list[Piece]] = defaultdict(list)
     for piece in pieces:
         groups[piece.rows.tobytes()].append(piece)
@@ -38,7 +41,7 @@ def rejoin(pieces: Sequence[Piece], total_rows: int, width: int | None) -> Joine
     for group in groups.values():
         if (columns := _columns(group, width)) is None:
             return None
-        values, holders, differing = _join_group(group, columns)
+        values, holders, differing = _join_group(group, columns, favoured)
         if len(groups) == 1 and np.array_equal(group[0].rows, np.arange(total_rows)):
             terms = values
         elif terms is None or terms[:, :0].shape == values[:, :0].shape:
@@ -68,14 +71,14 @@ def _columns(group: Sequence[Piece], width: int | None) -> list[np.ndarray] | No
 
 
 def _join_group(
-    group: Sequence[Piece], columns: Sequence[np.ndarray]
+    group: Sequence[Piece], columns: Sequence[np.ndarray], favoured: int | None
 ) -> tuple[Tensor, np.ndarray, tuple[int, int, int] | None]:
     first = group[0]
     holders = np.zeros(max(int(each.max(initial=0)) for each in columns) + 1, np.int64)
     if len(group) == 1 or first.partial or first.values.ndim == 1:
         return torch.stack([piece.values for piece in group[: None if first.partial else 1]]), holders, None
     whole, conflict = first.values.new_zeros(len(first.rows), len(holders), *first.values.shape[2:]), None
-    for index in reversed(range(len(group))):
+    for index in sorted(range(len(group)), key=lambda at: (group[at].rank == favoured, -at)):
         whole[:, columns[index]], holders[columns[index]] = group[index].values, index
     for piece, own in zip(group, columns, strict=True):
         differs = ~torch.isclose(whole[:, own], piece.values, rtol=0, atol=0, equal_nan=True)

@@ -117,6 +117,7 @@ class Stage(Rank):
 
         mine = [batch[mesh.lane] for batch in padded]
         if self.replay and shape:
+            self.replay.journal = self.journal
             out = self.replay.run(mine, forward, traced=bool(record))
         else:
             out = forward(
