@@ -1,0 +1,1 @@
+"""Changing a running engine: its adapters, its weights, and the memory that it holds."""
