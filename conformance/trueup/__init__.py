@@ -14,6 +14,9 @@ _HOMES = MappingProxyType(
         "reproduce": "reproducers",
         "kernel_tests": "testing",
         "verify": "verifying.supervising",
+        "verify_endpoint": "endpoints.judging",
+        "compare": "dumps.judging",
+        "record_dump": "dumps.recording",
     }
 )
 __all__ = list(_HOMES)

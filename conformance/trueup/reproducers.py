@@ -20,6 +20,8 @@ _REPLAYERS = MappingProxyType(
     {
         "kernel": "trueup.replaying:replay_kernel",
         "model": "trueup.verifying.supervising:replay_model",
+        "endpoint": "trueup.endpoints.judging:replay_endpoint",
+        "speculation": "trueup.speculating.checking:replay_trial",
         "determinism": "trueup.determinism.checking:replay_trial",
         "invariance": "trueup.invariance.reproducing:replay_example",
     }

@@ -1,5 +1,6 @@
+from functools import partial
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 from typer import Option
@@ -9,12 +10,25 @@ from trueup.cli._options import Precision
 
 def command(
     model: Annotated[str, typer.Argument(help="A checkpoint folder, a Hugging Face name, or tiny:FAMILY.")],
+    endpoint: Annotated[
+        str | None, Option(metavar="URL", help="Judge this server, not the engine. Its key is in $TRUEUP_API_KEY.")
+    ] = None,
+    api: Annotated[
+        str | None, Option(help="The endpoint's: openai, sglang or llama.cpp. [default: as the server says]")
+    ] = None,
+    served_model: Annotated[str | None, Option(help="The endpoint's name for the model, if it has several.")] = None,
+    alternatives: Annotated[
+        int | None, Option(help="Log-probabilities to ask the endpoint for at each position. [default: 20]")
+    ] = None,
     device: Annotated[
         str | None, Option(help="cpu, cuda, cuda:N or npu. [default: a GPU or NPU if there is one]")
     ] = None,
     dtype: Annotated[
         str | None,
-        Option(help="fp32, fp16, bf16, or fp8 for bf16 with that cache. [default: fp32 on a CPU, else the model's]"),
+        Option(
+            help="fp32, fp16, bf16, or fp8 for bf16 with that cache. "
+            "[default: the model's; fp32 in the engine on a CPU]"
+        ),
     ] = None,
     kv_dtype: Annotated[str | None, Option(help="The cache's dtype: fp32, fp16, bf16, fp8 (e4m3) or e5m2.")] = None,
     backend: Annotated[
@@ -22,13 +36,17 @@ def command(
     ] = None,
     layout: Annotated[str | None, Option(help="The parallel layout, such as tp=4,dp=2.")] = None,
     loads: Annotated[str, Option(help="Requests for each attention group, such as 0,1,6. [default: routed]")] = "",
-    speculate: Annotated[str | None, Option(help="ngram, nextn, or an EAGLE checkpoint.")] = None,
+    speculate: Annotated[
+        str | None, Option(help="ngram, nextn, an EAGLE checkpoint, tiny:eagle or tiny:eagle3.")
+    ] = None,
     draft_tokens: Annotated[int, Option(help="The most guessed tokens in a step.")] = 4,
     draft_branches: Annotated[int, Option(help="The most guesses for one place.")] = 1,
     page_size: Annotated[
         int | None, Option(min=1, max=4096, help="Tokens per page. [default: 16, or what the backend prefers]")
     ] = None,
-    tokens: Annotated[int, Option(help="The length of the longest prompt, if the context has room.")] = 160,
+    tokens: Annotated[
+        int | None, Option(help="The longest prompt, if the context has room. [default: 160, or 520 for an endpoint]")
+    ] = None,
     seed: Annotated[int, Option(min=0, help="Chooses the prompts, and a tiny model's weights.")] = 0,
     precision: Precision = None,
     timeout: Annotated[
@@ -36,46 +54,33 @@ def command(
         Option(
             min=0.1,
             max=86_400,
-            help="Seconds until a step counts as hung. [default: on a CPU 5 a layer and at least 30, else 300]",
+            help="Seconds until a step or request counts as hung. [default: 300; on a CPU 5 a layer, at least 30]",
         ),
     ] = None,
     json: Annotated[Path | None, Option(dir_okay=False, help="Also write the result here.")] = None,
     out: Annotated[Path, Option(file_okay=False, help="The folder for reproducers.")] = Path("trueup-failures"),
 ) -> None:
-    """Judge a whole checkpoint in the engine against the float64 reference."""
-    from rich.console import Console
-    from rich.text import Text
+    """Judge a whole checkpoint, in the engine or behind anyone's server, against the float64 reference."""
+    from trueup.cli._verdicts import conclude
+    from trueup.errors import CannotRun
 
-    from trueup.environment import describe_environment
-    from trueup.result_files import write_results
-    from trueup.results import exit_status
-    from trueup.terminal import print_result
-    from trueup.verifying.supervising import verify
+    of_server = _given(api=api, served_model=served_model, alternatives=alternatives)
+    of_engine = _given(device=device, backend=backend, layout=layout, loads=loads or None, speculate=speculate)
+    shared = _given(dtype=dtype, kv_dtype=kv_dtype, page_size=page_size, tokens=tokens, seed=seed, timeout=timeout)
+    shared |= {"precision": ",".join(precision or ()), "failures": out}
+    if misplaced := of_server if endpoint is None else of_engine:
+        need = "needs --endpoint" if endpoint is None else "is an option of the engine, so it cannot go with --endpoint"
+        raise CannotRun(f"--{min(misplaced).replace('_', '-')} {need}")
+    if endpoint is None:
+        from trueup.verifying.supervising import verify
 
-    environment = describe_environment(seed, "verify", None) if json else None
-    if json:  # an unwritable path fails before the work, and no stale verdict survives
-        write_results(json, [], environment, complete=False)
-    with Console(stderr=True).status(Text("starting")) as status:
-        result = verify(
-            model,
-            device=device,
-            dtype=dtype,
-            kv_dtype=kv_dtype,
-            backend=backend,
-            layout=layout,
-            loads=loads,
-            speculate=speculate,
-            draft_tokens=draft_tokens,
-            draft_branches=draft_branches,
-            page_size=page_size,
-            tokens=tokens,
-            seed=seed,
-            precision=",".join(precision or ()),
-            timeout=timeout,
-            failures=out,
-            on_stage=lambda activity: status.update(Text(activity)),
-        )
-    print_result(Console(stderr=result.verdict == "error", highlight=False), result)
-    if json:
-        write_results(json, [result], environment)
-    raise typer.Exit(exit_status([result]))
+        judge = partial(verify, model, **shared, **of_engine, draft_tokens=draft_tokens, draft_branches=draft_branches)
+    else:
+        from trueup.endpoints.judging import verify_endpoint
+
+        judge = partial(verify_endpoint, model, endpoint, **shared, **of_server)
+    conclude(judge, "verify", seed, json)
+
+
+def _given(**options: Any) -> dict[str, Any]:
+    return {name: value for name, value in options.items() if value is not None}

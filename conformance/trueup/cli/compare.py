@@ -1,0 +1,28 @@
+from functools import partial
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from trueup.cli._options import Precision
+
+
+def command(
+    model: Annotated[str, Argument(help="A checkpoint folder or a Hugging Face name.")],
+    dump: Annotated[Path, Argument(help="A .safetensors dump, or SGLang's tensor dump folder.")],
+    dtype: Annotated[str | None, Option(help="What the engine computed in. [default: the dump's]")] = None,
+    kv_dtype: Annotated[str | None, Option(help="Its cache's dtype: fp32, fp16, bf16, fp8 (e4m3) or e5m2.")] = None,
+    precision: Precision = None,
+    seed: Annotated[int, Option(min=0, help="Chooses the emulated rounding errors.")] = 0,
+    json: Annotated[Path | None, Option(dir_okay=False, help="Also write the result here.")] = None,
+) -> None:
+    """Find the first wrong tensor in a dump from another engine."""
+    from trueup.cli._verdicts import conclude
+    from trueup.dumps.judging import compare
+    from trueup.errors import CannotRun
+
+    if json and json.resolve() == dump.resolve():
+        raise CannotRun("--json would overwrite the dump")
+    declared = ",".join(precision or ())
+    judge = partial(compare, model, dump, dtype=dtype, kv_dtype=kv_dtype, precision=declared, seed=seed)
+    conclude(judge, "compare", seed, json)

@@ -1,0 +1,1 @@
+"""`trueup compare`: tensors that another engine dumped, against the reference."""

@@ -1,0 +1,141 @@
+"""From a checkpoint and a dump to a result."""
+
+import shlex
+import time
+from collections import Counter
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from trueup.budgets.foreign import rms
+from trueup.budgets.model import margin
+from trueup.dumps.following import Checked, Follower, WrongChoice
+from trueup.dumps.passes import CHOICE, LAYER, Dump
+from trueup.dumps.reading import read_dump
+from trueup.errors import CannotRun
+from trueup.results import Finding, Record, Result
+from trueup.verifying.foreign import formats_of, label_of, likely_mistake
+from trueup.verifying.rounded import rounded_model
+from trueup.words import counted, one_line, some
+from trueup_reference import ModelError
+
+
+def compare(
+    model: str | Path,
+    dump: str | Path,
+    *,
+    dtype: str | None = None,
+    kv_dtype: str | None = None,
+    precision: str = "",
+    seed: int = 0,
+    on_stage: Callable[[str], None] = lambda _: None,
+) -> Result:
+    """Judges each dumped tensor on the dump's own inputs. `dtype` defaults to that of most of them."""
+    result, start = Result(str(dump), suite="dump", hardware="dump"), time.monotonic()
+    given = {"--dtype": dtype, "--kv-dtype": kv_dtype, "--precision": precision, "--seed": seed}
+    options = [str(word) for pair in given.items() if pair[1] for word in pair]
+    try:
+        on_stage("reading the dump")
+        dumped = read_dump(Path(dump).expanduser())
+        formats = formats_of(dtype or _usual_dtype(dumped), kv_dtype, precision)
+        result.dtype, result.precision = label_of(formats), tuple(sorted(formats.precision))
+        on_stage(f"running the reference, exactly and with the rounding of {formats}")
+        follower = Follower(rounded_model(Path(model), formats.dtype), dumped, formats, seed)
+        steps = follower.run()
+        _describe(result, follower, steps)
+        if wrong := [step for step, record in zip(steps, result.records, strict=True) if record.verdict == "fail"]:
+            on_stage("looking for a cause")
+            later = (
+                f"Also wrong on their own inputs: {some([each.name for each in wrong[1:]], 12)}" if wrong[1:] else ""
+            )
+            replay = shlex.join(["trueup", "compare", str(model), str(dump), *options])
+            result.findings = [Finding(_explain(follower, wrong[0]), case=wrong[0].name, replay=replay, detail=later)]
+    except (CannotRun, ModelError) as error:
+        result.verdict, result.reason, result.records = "error", str(error), []
+    result.seconds = round(time.monotonic() - start, 2)
+    result.conclude()
+    return result
+
+
+def _usual_dtype(dump: Dump) -> str:
+    dtypes = Counter(str(each.dtype) for each in dump.tensors.values() if each.is_floating_point())
+    if not dtypes:
+        raise CannotRun("the dump holds no floating-point tensor, so nothing can be judged")
+    [(usual, _)] = dtypes.most_common(1)
+    if usual == "torch.float64":
+        raise CannotRun("the dump is stored in float64, so --dtype must say what the engine computed in")
+    return usual
+
+
+def _describe(result: Result, follower: Follower, steps: list[Checked | WrongChoice]) -> None:
+    dump, tensors = follower.dump, [each for each in steps if isinstance(each, Checked)]
+    depth = len(follower.model.decoder.layers)
+    named = (int(found[1]) for name in dump.tensors if (found := LAYER.search(name)) and "vis" not in name)
+    if (last := max(named, default=0)) >= depth:
+        raise CannotRun(f"the dump has a layer {last}, and the checkpoint only {depth}; is it of another model?")
+    if follower.misshapen:
+        name = min(follower.misshapen)
+        raise CannotRun(
+            f"{one_line(name)} is {dump.tensors[name].dtype} with {dump.tensors[name].shape[1]:,} values for each"
+            " token, which this checkpoint does not give there; is the dump of another model, or of one rank's shard?"
+        )
+    if all(each.operations == [follower.model.decoder.embedding] for each in tensors):
+        names = one_line(some(list(dump.tensors))) or "none"
+        raise CannotRun(f"no tensor after the embedding is named like a module of the checkpoint; the dump has {names}")
+    layers: dict[int, float] = {}
+    for step in steps:
+        used = step.used if isinstance(step, Checked) else np.inf
+        if used is None:
+            result.records.append(Record(step.name, "declined", note="near-ties of unknown outcome reach every token"))
+            continue
+        result.records.append(Record(step.name, "pass" if used <= 1 else "fail", used, size=len(dump.tokens)))
+        if step.layer is not None:
+            layers[step.layer] = max(layers.get(step.layer, 0.0), used)
+    result.ran, result.by_layer = "device", [layers.get(layer, 0.0) for layer in range(depth)]
+    result.notes += dump.notes
+    visible = {each.name: margin(len(each.errors)) * rms(each.envelopes) for each in tensors}
+    bluntest = max(visible, key=visible.__getitem__)
+    result.notes.append(
+        f"{counted(len(dump.tokens), 'token')}, with tensors in {len(layers)} of {counted(depth, 'layer')}. It would"
+        f" see a fault that moves a typical tensor by {np.median(list(visible.values())):.1e} of its size throughout,"
+        f" and {bluntest} by {visible[bluntest]:.1e}"
+    )
+    judged = {each.name.rpartition(" in ")[2] for each in tensors}
+    if unused := [name for name in dump.tensors if name not in judged and not name.endswith(CHOICE)]:
+        result.notes.append(f"not judged, as they repeat another or match no operation: {one_line(some(unused))}")
+    if tensors[-1].layer is not None:
+        result.notes.append(f"nothing after {tensors[-1].name} was dumped, so that is not judged")
+    if excused := max(int(each.excused.sum()) for each in tensors):
+        result.notes.append(
+            f"up to {counted(excused, 'token')} of a tensor were not judged: they follow a near-tie among experts or"
+            " keys, and the dump does not hold the choice"
+        )
+
+
+def _explain(follower: Follower, step: Checked | WrongChoice) -> str:
+    if isinstance(step, WrongChoice):
+        return f"{step.name}: {step.words[0]}. The choice is wrong for {counted(len(step.words), 'token')}."
+    errors, envelopes, first = step.errors, step.envelopes, len(follower.dump.tokens) - len(step.errors)
+    wrong = np.flatnonzero(~(errors <= margin(1) * envelopes) & (~step.excused | np.isinf(errors)))
+    if wrong.size:
+        row = int(wrong[0])
+        _, channel, dumped, right = step.worst[row]
+        size = f"off by {errors[row]:.2g} of its size" if np.isfinite(errors[row]) else "not finite"
+        symptom = (
+            f"From position {first + row}, where it is {size} and rounding explains {margin(1) * envelopes[row]:.2g}:"
+            f" channel {channel} is {dumped:.5g}, not {right:.5g}. {wrong.size:,} of {len(errors):,} tokens are wrong"
+        )
+    else:
+        judged = ~step.excused
+        symptom = (
+            f"No token stands out, but it is off by {rms(errors[judged]):.2g} of its size throughout, where honest"
+            f" rounding gives {rms(envelopes[judged]):.2g}"
+        )
+    operations = [name.rpartition(".")[2] for name in step.operations]
+    source = f"comes from {some(operations, 8)}" if operations else "should equal the one before it"
+    cause = None if step.excused.all() else likely_mistake(partial(follower.errors_under, step))
+    where = "outside the layers" if step.layer is None else f"layer {step.layer}"
+    summary = f"{where}: {step.name} is the first wrong tensor, and {source}. {symptom}."
+    return summary + f" Likely cause: {cause}." * bool(cause)

@@ -1,0 +1,1 @@
+"""`trueup verify --endpoint`: anyone's server, judged by the log-probabilities that it returns."""
