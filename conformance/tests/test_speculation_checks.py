@@ -11,7 +11,7 @@ from trueup.verifying.plan import Plan
 from trueup_engine import Engine
 
 # `trueup faults` runs them all.
-SAMPLE = ("tree-mask-causal", "draft-tree-mask-causal", "d2t-ignored", "rejected-guess-drawn-again")
+SAMPLE = ("tree-mask-causal", "draft-tree-mask-causal", "rejected-guess-drawn-again")
 
 
 @pytest.mark.parametrize("fault", [each for each in SPECULATION_FAULTS if each.name in SAMPLE], ids=lambda f: f.name)

@@ -25,7 +25,7 @@ from trueup_engine.cache.states import ZEROS
 from trueup_engine.parallel.stage import Stage
 from trueup_engine.request import Outcome, Scored
 from trueup_engine.speculation.drafter import Level
-from trueup_engine.speculation.speculator import by_node
+from trueup_engine.speculation.speculator import _Node, by_node
 from trueup_engine.step import Step, last_indices
 
 _TREE, _BIASED, _PREFIX = "Tree mask or draft position", "Biased speculative sampling", "Prefix ownership or key"
@@ -48,7 +48,7 @@ class SpeculationFault:
         make = kind if self.stage is Stage else partial((ranks or KeptRanks(2)).engine, kind=kind)
 
         def engine(*arguments: Any, **options: Any) -> Engine:
-            self.plant(made := make(*arguments, **options | self.options()))
+            self.plant(made := make(*arguments, **{**options, **self.options()}))
             return made
 
         return (
@@ -155,7 +155,11 @@ def _likeliest_if_guessed(draft: Draft, node: int, drawn: Scored) -> int:
 def _one_seed(engine: Any) -> None:
     def read_out(real: Callable[..., Any], step: Step, hidden: Tensor, requests: Any, *others: Any) -> Any:
         nodes, views = by_node(step, requests)
-        same = [each._replace(prompt_length=len(each.tokens)) if isinstance(each, tuple) else each for each in views]
+        first = {each.seed: len(each.tokens) - each.prompt_length for each in requests}
+        same = [
+            each._replace(prompt_length=len(each.tokens) - first[each.seed]) if isinstance(each, _Node) else each
+            for each in list[Any](views)
+        ]
         return real(replace(nodes, drafts=()), hidden, same, *others)
 
     _wrap(engine._loop, "_read_out", read_out)

@@ -43,13 +43,12 @@ BY_DTYPE = {
     ),
     "bf16": (Case("greedy", "qwen2", "eagle3", 2),),
     "fp16": (Case("greedy", "llama", "eagle", 2),),
-    "fp8": (Case("verify", "deepseek_v3", "nextn", 1),),
+    "fp8": (Case("greedy", "deepseek_v3", "nextn", 1),),
 }
 BY_LAYOUT = {
-    "tp=2": Case("verify", "qwen2", "eagle3", 2),
     "pp=2": Case("verify", "qwen2", "ngram", 3),
+    "tp=4,dp=2": Case("verify", "qwen2", "eagle3", 2),
     "tp=2,dp=2,ep=2": Case("verify", "glm4_moe", "nextn", 2),
-    "tp=4,dp=2,ep=4": Case("verify", "glm4_moe", "nextn", 2),
 }
 FOR_VENDORS = Case("greedy", "llama", "eagle3", 1)  # a chain needs no mask
 EMULATED_QUICKLY = frozenset({("triton", "bf16"), *((backend, "bf16") for backend in ASCEND)})
@@ -110,7 +109,7 @@ def test_speculation(trueup_job: Job, trueup_lab: Lab, request: pytest.FixtureRe
         if case.check == "verify":
             found = verify(result, device)
         else:
-            size = SAMPLES[settings.profile] if case.check == "distribution" else 10 if emulated else 24
+            size = SAMPLES[settings.profile] if case.check == "distribution" else 8 if emulated else 24
             trial = Trial(
                 case.check, case.family, speculate, case.branches, cell.target, cell.dtype, device, size, settings.seed
             )

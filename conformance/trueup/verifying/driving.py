@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Generator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import count, islice
 from pathlib import Path
 from typing import Any
@@ -49,6 +49,7 @@ class Driver:
     page_size: int
     lanes: tuple[int | None, ...] = ()  # of each request, if the plan has loads
     speculate: str | Path | None = None  # as `Engine` takes it
+    _rehearsed: dict[str, dict[tuple[int, ...], list[int]]] = field(default_factory=dict)  # each run's plain outputs
 
     @classmethod
     def of(cls, plan: Plan, model: str | Path, make_engine: Callable[..., Engine]) -> "Driver":
@@ -141,11 +142,13 @@ class Driver:
             done = yield from self._serve(engine, requests, activity)
             return {key: transcript_of(*each) for key, each in done.items()}
         requests = tuple(replace(each, new_tokens=min(each.new_tokens + _DRAFTED, _ROOM)) for each in requests)
-        trace, engine.trace = engine.trace, None
-        Script(engine, self.plan.draft_branches, {})
-        done = yield from self._serve(engine, requests, f"the rehearsal of {activity}")
-        outputs = {tuple(each.prompt_token_ids): each.token_ids for _, each in done.values()}
-        script, engine.trace = Script(engine, self.plan.draft_branches, outputs), trace
+        if activity not in self._rehearsed:
+            trace, engine.trace = engine.trace, None
+            Script(engine, self.plan.draft_branches, {})
+            done = yield from self._serve(engine, list(map(_retouched, requests)), f"the rehearsal of {activity}")
+            self._rehearsed[activity] = {tuple(each.prompt_token_ids): each.token_ids for _, each in done.values()}
+            engine.trace = trace
+        script = Script(engine, self.plan.draft_branches, self._rehearsed[activity])
         done = yield from self._serve(engine, requests, activity)
         return {key: self.drafted(transcript_of(*each), script.guessed[key]) for key, each in done.items()}
 
@@ -196,6 +199,12 @@ def _proposer(plan: Plan, model: str | Path) -> str | Path | None:
         raise CannotRun("speculate must be ngram, nextn or an EAGLE checkpoint")
     folder = Path(plan.directory, Path(plan.speculate).expanduser())
     return folder if folder.exists() else plan.speculate
+
+
+def _retouched(request: Request) -> Request:
+    """With images that differ in their last bits. The engine keeps what it has encoded, and would skip its tower."""
+    images = tuple(replace(each, patches=each.patches * (1 + 2**-20)) for each in request.images)
+    return replace(request, images=images)
 
 
 def _lanes(plan: Plan) -> tuple[int, ...]:
