@@ -46,6 +46,14 @@ class Reach:
         columns = (buffers.upload(name, np.pad(each, padding).astype(np.int32)) for name, each in named.items())
         return cls(buffers.upload("page_table", batch.page_table), next(columns), next(columns), mask)
 
+    def positions(self, chosen: Tensor) -> Tensor:
+        """Of these keys. They differ from the indices only in a tree, where a node's position follows its depth."""
+        if self.tree_mask is None:
+            return chosen
+        prefix = self.lengths[:, None]
+        nodes = (chosen - prefix).clamp(0, self.tree_mask.shape[1] - 1).long()
+        return chosen.where(chosen < prefix, prefix - 1 + self.tree_mask.cumsum(1, dtype=torch.int32).gather(1, nodes))
+
 
 class Rotation:
     """RoPE, reported under a name of its own."""
@@ -81,5 +89,5 @@ class Indexer:
         weights = self.weights_proj(x, run)
         chosen = run.ops.index_topk(q=q, weights=weights, k_cache=cache, top_k=self.spec.top_k, **vars(reach))
         if run.record:
-            run.record(self.layer, "index_topk", {"q": q, "k": k, "weights": weights}, {"ids": chosen})
+            run.record(self.layer, "index_topk", {"q": q, "k": k, "weights": weights}, {"ids": reach.positions(chosen)})
         return chosen
