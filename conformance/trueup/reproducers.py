@@ -22,6 +22,7 @@ _REPLAYERS = MappingProxyType(
         "model": "trueup.verifying.supervising:replay_model",
         "endpoint": "trueup.endpoints.judging:replay_endpoint",
         "speculation": "trueup.speculating.checking:replay_trial",
+        "changes": "trueup.changes.checking:replay_trial",
         "determinism": "trueup.determinism.checking:replay_trial",
         "invariance": "trueup.invariance.reproducing:replay_example",
     }

@@ -2,8 +2,10 @@
 
 import json
 from bisect import bisect_left
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any
 
 import torch
@@ -26,21 +28,26 @@ _DESCRIPTIONS = (
     "processor_config.json",
 )
 FLOATS = ("F64", "F32", "F16", "BF16")
+_MODEL = (*_DESCRIPTIONS, _INDEX, "model*.safetensors")
+_STORED_AS = MappingProxyType(
+    dict(zip((torch.float64, torch.float32, torch.float16, torch.bfloat16), FLOATS, strict=True))
+    | {torch.float8_e4m3fn: "F8_E4M3", torch.uint8: "U8", torch.int8: "I8", torch.int32: "I32", torch.int64: "I64"}
+)
 
 
-def locate(path: str | Path, *, weights: bool) -> Path:
+def locate(path: str | Path, *, weights: bool, files: Sequence[str] = _MODEL) -> Path:
     """The folder itself, or a download of that Hugging Face name, with or without its weights."""
     folder = Path(path).expanduser()
     if folder.is_dir():
         return folder
     if folder.exists():
-        raise BadCheckpoint(f"{path} is a file; give the folder that holds config.json")
+        raise BadCheckpoint(f"{path} is a file; give the folder that holds {files[0]}")
     if isinstance(path, Path) or folder.is_absolute() or path.startswith("."):
         raise BadCheckpoint(f"there is no folder {path}")
     try:
         if not weights:
             return Path(hf_hub_download(path, "config.json")).parent
-        return Path(snapshot_download(path, allow_patterns=[*_DESCRIPTIONS, _INDEX, "model*.safetensors"]))
+        return Path(snapshot_download(path, allow_patterns=list(files)))
     except Exception as error:  # the client's errors, and those of the HTTP library under it, share no base
         raise BadCheckpoint(f"{path} is not a folder, and could not be downloaded: {error}") from error
 
@@ -71,14 +78,52 @@ def end_tokens(folder: Path) -> frozenset[int]:
     return frozenset()
 
 
-class TensorFiles:
-    """The tensors of a folder, by name. It remembers which were read, to find those that the model has no use for."""
+def require_used(unread: Sequence[set[str]]) -> None:
+    """From the tensors that each rank has left unread."""
+    if surplus := sorted(set.intersection(*unread)):
+        names = ", ".join(surplus[:5]) + (", ..." if len(surplus) > 5 else "")
+        raise BadCheckpoint(f"surplus tensors, which the model in config.json does not use: {names}")
 
-    def __init__(self, folder: Path, device: torch.device, dtype: torch.dtype) -> None:
+
+def require_storable(tensors: Mapping[str, Tensor]) -> None:
+    for name, tensor in tensors.items():
+        plain = type(tensor) in (Tensor, torch.nn.Parameter) and tensor.layout == torch.strided and not tensor.is_meta
+        if not (isinstance(name, str) and plain):
+            raise BadCheckpoint(f"{name!r:.200} must name a whole, dense tensor with values")
+        if tensor.dtype not in _STORED_AS:
+            raise BadCheckpoint(f"tensor {name} is {tensor.dtype}, which no checkpoint that is implemented has")
+
+
+@dataclass(frozen=True)
+class _Given:
+    """A tensor in memory, with the face of one in a safetensors file."""
+
+    tensor: Tensor
+
+    def get_slice(self, _: str) -> "_Given":
+        return self
+
+    def get_dtype(self) -> str:
+        return _STORED_AS[self.tensor.dtype]
+
+    def get_shape(self) -> list[int]:
+        return list(self.tensor.shape)
+
+    def __getitem__(self, index: tuple[slice, ...]) -> Tensor:
+        return self.tensor.detach()[index]
+
+
+class TensorFiles:
+    """The tensors of a folder or a mapping. It remembers which were read, to find those that the model does not use."""
+
+    def __init__(self, source: Path | Mapping[str, Tensor], device: torch.device, dtype: torch.dtype) -> None:
         self.device = device
         self.dtype = dtype
         self._files: dict[str, Any] = {}
-        for file in _shards(folder):
+        if isinstance(source, Mapping):
+            require_storable(source)
+            self._files = {name: _Given(tensor) for name, tensor in source.items()}
+        for file in () if isinstance(source, Mapping) else _shards(source):
             try:
                 opened = safe_open(file, framework="pt")
             except (SafetensorError, OSError) as error:

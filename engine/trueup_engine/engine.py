@@ -16,9 +16,9 @@ from trueup_engine.backends.base import Backend
 from trueup_engine.backends.fallback import describe_fallback
 from trueup_engine.cache.integrity import check_cache
 from trueup_engine.cache.manager import CacheManager
-from trueup_engine.checkpoint import locate, read_json
+from trueup_engine.checkpoint import locate, read_json, require_used
 from trueup_engine.collecting import without_collections
-from trueup_engine.errors import BadCheckpoint, BadOption, BadRequest, EngineError
+from trueup_engine.errors import BadOption, BadRequest, EngineError
 from trueup_engine.families import parse_config
 from trueup_engine.images import ImagePrompt
 from trueup_engine.intake import Intake, Prompt
@@ -41,11 +41,12 @@ from trueup_engine.speculation.choosing import choose_speculator
 from trueup_engine.speculation.drafter import Drafter, DraftLogits
 from trueup_engine.speculation.drafts import Proposer
 from trueup_engine.trace import StepTrace, Trace
+from trueup_engine.updates.upkeep import Upkeep
 
 _DEFAULTS = SamplingParams()
 
 
-class Engine:
+class Engine(Upkeep):
     """Serves one model. docs/engine.md describes the arguments. Call it from one thread at a time."""
 
     stage: ClassVar[type[Stage]] = Stage  # what each of several ranks runs
@@ -105,7 +106,7 @@ class Engine:
         self.kv_dtype = options.choose_dtype(kv_dtype or self.dtype, for_cache=True)
         self.folder = locate(path, weights=True)
         self.intake = Intake(self.folder, self.spec)
-        self.trace = trace
+        self.trace, self.deterministic = trace, deterministic
         self.rank_timeout = rank_timeout  # both may be changed between steps
         self.overlap = backends[1].plans_ahead  # with graphs, on a single rank; may be changed between steps
 
@@ -271,9 +272,7 @@ class Engine:
         self._loop, self.transport = Pipeline(crew, self.layout, self.lanes), crew.transport
 
     def _agree(self, loaded: Sequence[Loaded], backends: Sequence[Backend]) -> pools.Sizes:
-        if surplus := sorted(set.intersection(*(each.unread for each in loaded))):
-            names = ", ".join(surplus[:5]) + (", ..." if len(surplus) > 5 else "")
-            raise BadCheckpoint(f"surplus tensors, which the model in config.json does not use: {names}")
+        require_used([each.unread for each in loaded])
         self.fallbacks = {layer: why for each in loaded for layer, why in each.fallbacks.items()}
         if self.fallbacks:
             names = "+".join(dict.fromkeys(each.name for each in backends))
@@ -326,11 +325,20 @@ class Engine:
                 self.abort(request.id)
 
     @without_collections()
+    def _on_ranks(self, function: Callable[..., Any], *arguments: Any) -> list[Any]:
+        if self._closed:
+            raise EngineError("the engine is closed")
+        if isinstance(loop := self._loop, Solo):
+            return [loop.apply(function, *arguments)]
+        self._deliver(loop.drain(Trace(self.trace) if callable(self.trace) else self.trace, self.rank_timeout))
+        return loop.crew.call("apply", function, *arguments)
+
     def _advance(self) -> None:
         if self._closed:
             raise EngineError("the engine is closed")
         if not self.lanes.busy:
             return
+        self._require_memory()
         loop, trace = self._loop, Trace(self.trace) if callable(self.trace) else self.trace
         if self.drafter:
             self.drafter.catch_up(self.lanes, loop.guess, self.on_draft)
@@ -340,5 +348,8 @@ class Engine:
             else loop.advance(trace, self.rank_timeout)
         )
         self._steps += 1
+        self._deliver(updates)
+
+    def _deliver(self, updates: Iterable[Update]) -> None:
         for update in updates:
             self._inboxes.get(update.request_id, self._outbox).append(update)

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Mapping, Sequence
 from numbers import Integral
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from torch import Tensor
@@ -26,12 +26,20 @@ def _plain(value: Any) -> Any:
     return value.tolist() if isinstance(value, np.ndarray | Tensor) else value
 
 
+class Seat(NamedTuple):
+    """A loaded adapter."""
+
+    slot: int
+    digest: bytes
+
+
 class Intake:
     def __init__(self, folder: Path, spec: ModelSpec) -> None:
         self.spec = spec
         self.codec = TextCodec(folder) if (folder / "tokenizer.json").exists() else None
         self._chats = Chats(folder, spec, self.codec) if self.codec else None
         self.end_tokens = end_tokens(folder)
+        self.adapters: dict[str, Seat] = {}
         self._ids = itertools.count()
 
     def request(self, prompt: Prompt, params: SamplingParams, cache: CacheManager) -> Request:
@@ -51,7 +59,16 @@ class Intake:
         )
         if isinstance(prompt, ImagePrompt) and (media := self._media(tokens, prompt.images)):
             request.media, request.marks = media, {each.start: each.image.digest for each in media.images}
+        if params.adapter is not None:
+            request.adapter, digest = self.seat(params.adapter)
+            request.marks = {**request.marks, 0: (digest, request.marks.get(0))}  # an image may start there too
         return request
+
+    def seat(self, name: str) -> Seat:
+        if not isinstance(name, str) or name not in self.adapters:
+            loaded = ", ".join(self.adapters) or "none"
+            raise BadRequest(f"no adapter named {name!r:.200} is loaded; there are: {loaded:.1000}")
+        return self.adapters[name]
 
     def tokenize(self, prompt: Prompt) -> list[int]:
         limit = self.spec.context_length

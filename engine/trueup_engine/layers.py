@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from trueup_engine.backends.base import Backend
-from trueup_engine.groups import Share
+from trueup_engine.groups import Share, Size
 from trueup_engine.ops import Ops
+from trueup_engine.ops.low_rank import Bank, Tiles
 from trueup_engine.ops.quantised import QuantisedMatrix
 from trueup_engine.trace import Recorder
 
@@ -50,6 +51,7 @@ class Pass:
     record: Recorder | None = None
     nodes: Tensor | None = None  # for a recurrent model's drafts; see `node_table`
     media: Any = None  # for a vision model: what its spec has prepared
+    adapters: Mapping[int, Tiles] | None = None  # by view, if any row has an adapter
     features: Tensor | None = None  # [rows, hidden], for a draft model
 
     def feed(self, token_ids: Tensor | None) -> None:
@@ -66,9 +68,15 @@ class Linear:
     bias: Tensor | None
     rows: Sequence[Share] = ()  # of each projection that is stacked in it
     partial: bool = False  # it holds only some columns
+    sources: Sequence[tuple[str, Share]] = ()  # the checkpoint's module and rows, for each of `rows`
+    columns: Size = 0
+    bank: Bank | None = None  # once an adapter has been loaded for it
 
     def __call__(self, x: Tensor, run: Pass) -> Tensor:
-        return self.report(x, self.product(x, run.ops), run)
+        out = self.product(x, run.ops)
+        if run.adapters and self.bank:
+            run.ops.add_low_rank(x=x, out=out, bank=self.bank, tiles=run.adapters[self.bank.view])
+        return self.report(x, out, run)
 
     def product(self, x: Tensor, ops: Ops) -> Tensor:
         weight = self.weight
@@ -133,6 +141,8 @@ class Normed:
         """The projection and whatever else the fusion of `chain` returns, if there is one that serves."""
         fusion, norm, x = run.ops.fusions.get(chain), self._norm, self.total
         if not (fusion and norm and self._value is None and isinstance(linear.weight, Tensor)):
+            return None
+        if run.adapters and linear.bank:
             return None
         if not (results := fusion(x, self._residual, norm.weight, norm.eps, linear.weight, linear.bias, *more)):
             return None

@@ -30,6 +30,7 @@ class SamplingParams:
     top_logprobs: int = 0
     prompt_logprobs: bool = False
     logits_from: int | None = None
+    adapter: str | None = None
 
     def __post_init__(self) -> None:
         for name in ("max_tokens", "logits_from"):

@@ -1,7 +1,7 @@
 """One rank's weights, backends and pools. A single rank lives in the caller's process."""
 
 import copy
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -85,7 +85,9 @@ class Rank:
         packable = all(each.ops.linear in (portable.linear, invariant.linear) for each in self.backends)
         self._files = TensorFiles(setup.folder, storage.device, storage.dtype)
         pack = pack_weight if packable else lambda each: each
-        self.model = Model(Weights(self._files, spec, storage, pack), mesh)
+        self.reader = Weights(self._files, spec, storage, pack)
+        self.model = Model(self.reader, mesh)
+        self.offloaded: dict[torch.UntypedStorage, torch.UntypedStorage] = {}  # the weights' memory, and its copy
         self._draft_model = None
         if setup.head and head:
             files = TensorFiles(folder, storage.device, storage.dtype) if (folder := setup.head.folder) else self._files
@@ -134,6 +136,15 @@ class Rank:
         [step] = level.steps
         hidden = (self.replay or self.runner).hidden(step, None)[: step.rows]
         return hidden, self.runner.logits(step, hidden, None)
+
+    def apply(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        """`function(self, *arguments)`, with the device at rest before and after."""
+        device = self.setup.storage.device
+        with self.running():
+            torch.get_device_module(device).synchronize(device)
+            result = function(self, *arguments)
+            torch.get_device_module(device).synchronize(device)
+        return result
 
     @contextmanager
     def running(self) -> Iterator[None]:

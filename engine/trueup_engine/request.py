@@ -77,6 +77,7 @@ class Request:
         self.max_tokens = max_tokens
         self.seed = secrets.randbits(64) if params.seed is None else params.seed
         self.marks = NO_MARKS
+        self.adapter = -1  # its slot, if it has one
         self.media: Any = None  # its images, for a vision model
         self.cached_tokens = 0
         self.preemptions = 0

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from trueup_engine import pools
+from trueup_engine.adapters.tiles import plan_adapters
 from trueup_engine.backends.base import Backend, Buffers
 from trueup_engine.cache.pages import Chores
 from trueup_engine.errors import Unsupported
@@ -52,6 +53,7 @@ class Runner:
         self._for_trees = replace(self.storage, tree_mask=True)
         self.prefill_backend, self.decode_backend = backends
         self.device = model.storage.device
+        self.adapter_slots = 0  # that each bank has
         self.caches: dict[int, list[Tensor]] = {}
         self.retentions: dict[int, Retention] = {}
         self.states: dict[int, list[Tensor]] = {}
@@ -62,18 +64,29 @@ class Runner:
                     self._require_support(layer, backends)
                 kinds.setdefault(mixer, []).append(layer)
                 self.retentions[layer] = paged.retention
-            if recurrent := mixer.recurrent_state:
-                self.states[layer] = pools.allocate_states(recurrent, sizes.states, self.storage)
-        self.kinds = list(kinds.values())  # layers that share a plan
+        self.kinds, self._sizes = list(kinds.values()), sizes  # the layers of a kind share a plan
         # One tensor for all the layers of a kind, so that moving keys takes the same few launches at any depth.
         self._stacks: dict[Retention, list[Tensor]] = defaultdict(list)
-        for mixer, layers in kinds.items():
+        self.allocate()
+
+    def allocate(self) -> None:
+        sizes = self._sizes
+        for layer, mixer in self.mixers.items():
+            if recurrent := mixer.recurrent_state:
+                self.states[layer] = pools.allocate_states(recurrent, sizes.states, self.storage)
+        for layers in self.kinds:
+            mixer = self.mixers[layers[0]]
             assert mixer.state
             retention = mixer.state.retention
             stacks = pools.allocate(mixer.state, len(layers), sizes.pages[retention], self.storage)
             self._stacks[retention] += [stack.view(torch.uint8) for stack in stacks]
             self.caches |= {layer: [stack[index] for stack in stacks] for index, layer in enumerate(layers)}
         self.caches = dict(sorted(self.caches.items()))
+
+    def release(self) -> None:
+        """Let go of the pools. Graphs that hold them must go too."""
+        for held in (self.caches, self.states, self._stacks):
+            held.clear()
 
     def backend_for(self, step: Step) -> Backend:
         return self.decode_backend if step.single_tokens else self.prefill_backend
@@ -100,7 +113,8 @@ class Runner:
             sequences = Sequences(*_upload_each(buffers.inputs, "sequences", [step.q_lens, *step.state_slots.T]))
         media = vision.prepare(step, buffers.inputs) if (vision := self.model.spec.vision) else None
         inputs = token_ids, positions, layers, self.states, sequences, step.single_tokens
-        return Pass(*inputs, backend, backend.ops, nodes=nodes, media=media)
+        adapters = plan_adapters(step, self.adapter_slots, buffers.inputs)
+        return Pass(*inputs, backend, backend.ops, nodes=nodes, media=media, adapters=adapters)
 
     def hidden(self, step: Step, record: Recorder | None, token_ids: Tensor | None = None) -> Tensor:
         """Store the step's keys, and return its last hidden state [rows, hidden]."""

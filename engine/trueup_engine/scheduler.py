@@ -59,6 +59,16 @@ class Scheduler:
             del self.waiting[request_id]
         return self.requests.pop(request_id)
 
+    def preempt(self) -> int:
+        """The youngest running request gives up its pages, and is first in line again."""
+        youngest, lease = self.running.popitem()
+        self.cache.close(lease)
+        self.waiting[youngest] = self.requests[youngest]
+        self.waiting.move_to_end(youngest, last=False)
+        self.requests[youngest].preemptions += 1
+        self.preemptions += 1
+        return youngest
+
     def schedule(self, flying: Container[int] = (), most_requests: int | None = None, *, drafts: bool = True) -> Step:
         """Reserve pages for the next step. If that step is never committed, the next call offers its work again.
 
@@ -162,13 +172,7 @@ class Scheduler:
         while not (count := self.cache.reserve(self.running[request_id], wanted)):
             if next(reversed(self.running)) in flying:
                 return None
-            youngest, lease = self.running.popitem()
-            self.cache.close(lease)
-            self.waiting[youngest] = self.requests[youngest]
-            self.waiting.move_to_end(youngest, last=False)
-            self.requests[youngest].preemptions += 1
-            self.preemptions += 1
-            if youngest == request_id:
+            if self.preempt() == request_id:
                 break
         return count
 
@@ -201,6 +205,7 @@ class Scheduler:
         states = [
             (lease.states.slots + [PADDING_PAGE] * width)[uncommitted:][:width] for lease in leases if lease.states
         ]
+        adapters = tuple(self.requests[request_id].adapter for request_id in request_ids)
         return Step(
             request_ids=request_ids,
             token_ids=np.array(tokens, np.int64),
@@ -210,6 +215,7 @@ class Scheduler:
             logit_counts=np.array(scored, np.int32),
             page_tables=tables,
             page_size=self.cache.page_size,
+            adapters=adapters if max(adapters, default=-1) >= 0 else (),
             media=tuple(map(self._media, request_ids, q_lens, kv_lens)) if self.media else (),
             state_slots=np.array(states, np.int32).reshape(-1, width) if self.cache.states else None,
         )

@@ -1,6 +1,7 @@
 """The loop of a single rank, in the caller's process."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 from torch import Tensor
 
@@ -58,6 +59,17 @@ class Solo:
         assert self.rank.drafting
         with self.rank.running():
             return [*filter(None, [self.rank.drafting.guess(level)])]
+
+    def apply(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        """Between steps. The head start is dropped, since `function` may change what it read."""
+        started, self._head_start = self._head_start, None
+        if started:
+            started.write_off(self.scheduler)
+        graphs = self.replay and self.replay.graphs
+        result = self.rank.apply(function, *arguments)
+        if self.replay and self.replay.graphs is not graphs:
+            self._draws = ReplayedDraws(self.runner, self.replay.graphs)
+        return result
 
     def _read_out(
         self, step: Step, hidden: Tensor, requests: Sequence[Request], record: Recorder | None, overlap: bool

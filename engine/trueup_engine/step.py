@@ -29,6 +29,8 @@ class Step:
     page_size: int
     state_slots: np.ndarray | None = None  # int32 [requests, 1 + nodes]: the recurrent state read, and those written
     media: tuple[Any, ...] = ()  # for a vision model: what each request's rows need of its images, or None
+    adapters: tuple[int, ...] = ()  # if any request has one: each one's slot, or -1
+    adapter_views: Mapping[int, np.ndarray] | None = None  # the slots of rows that MLPs gather from all lanes
     drafts: tuple[Draft, ...] = ()  # if any request has one: each one's. Its rows are then the draft's nodes
     draft_nodes: int = 1  # then the most that any request may have, so that graphs need few shapes
     branches: bool = False  # then whether attention takes a tree mask
@@ -47,9 +49,13 @@ class Step:
         return self.longest_query <= 1
 
     @property
-    def manner(self) -> tuple[bool, int, bool]:
+    def adapted(self) -> bool:
+        return bool(self.adapters or self.adapter_views)
+
+    @property
+    def manner(self) -> tuple[bool | int, ...]:
         """All that decides, beside its shapes, which kernels run."""
-        return self.single_tokens, self.draft_nodes, self.branches
+        return self.single_tokens, self.adapted, self.draft_nodes, self.branches
 
     @property
     def eager(self) -> bool:
@@ -139,6 +145,7 @@ class Step:
             page_tables={key: table[kept] for key, table in self.page_tables.items()},
             state_slots=None if self.state_slots is None else self.state_slots[kept],
             media=tuple(compress(self.media, kept)),
+            adapters=tuple(compress(self.adapters, kept)),
             drafts=tuple(compress(self.drafts, kept)),
             sources=None if self.sources is None else self.sources[rows],
         )

@@ -104,8 +104,9 @@ class Weights:
         weight = self.pack(matrix) if isinstance(matrix, Tensor) else matrix
         offset = self.stacked(op, rows, kind="bias") if bias else None
         partial = not Share.of(columns).whole
-        shares = tuple(map(Share.of, rows))
-        return Linear(self.layer, op, weight, None if partial and self.group.rank else offset, shares, partial)
+        shares, sources = tuple(map(Share.of, rows)), self.segments(op, rows)
+        offset = None if partial and self.group.rank else offset
+        return Linear(self.layer, op, weight, offset, shares, partial, sources, columns)
 
     def norm(self, op: str, width: int, eps: float | None = None) -> Norm:
         weight = self.stacked(op, [width]) + self.model.norm_offset

@@ -44,7 +44,7 @@ def file_of(path: str | Path, name: str) -> Path:
 
 
 @contextmanager
-def _opened(file: Path) -> Iterator[Any]:
+def opened(file: Path) -> Iterator[Any]:
     try:
         with safe_open(file, framework="numpy") as tensors:
             yield tensors
@@ -91,7 +91,7 @@ class Tensors:
                 self.shapes[name] = shape
 
     def _add(self, file: Path) -> None:
-        with _opened(file) as tensors:
+        with opened(file) as tensors:
             for name in tensors.keys():  # noqa: SIM118  (not a mapping)
                 if name in self._files and not name.endswith(DERIVED):
                     raise ModelError(f"tensor {name} is in both {self._files[name].name} and {file.name}")
@@ -166,5 +166,5 @@ class Tensors:
         file, (_, shape) = self._files[name], self._headers[name]
         if name in self._offsets:
             return np.array(np.memmap(file, ml_dtypes.float8_e4m3fn, "r", self._offsets[name], shape)[rows])
-        with _opened(file) as tensors:
+        with opened(file) as tensors:
             return tensors.get_slice(name)[rows] if shape else tensors.get_tensor(name)

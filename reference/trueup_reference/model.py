@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import ArrayLike
 
+from trueup_reference.adapter import Merged
 from trueup_reference.calls import Call, Observer, Pass
 from trueup_reference.checkpoint import CONFIG, Tensors, file_of
 from trueup_reference.config import read_json
@@ -145,8 +146,8 @@ class Model:
         return ids.astype(np.int64)
 
 
-def load_model(path: str | Path) -> Model:
-    """From a folder or a Hugging Face name. The weights are checked against the config, and stay on disk."""
+def load_model(path: str | Path, adapter: str | Path | None = None) -> Model:
+    """From folders or Hugging Face names. The weights are checked against the config, and stay on disk."""
     decoder = read_decoder(read_json(file_of(path, CONFIG)))
     tensors, shapes = Tensors(path), decoder.shapes()
     embedding, head = f"{decoder.embedding}.weight", f"{decoder.head}.weight"
@@ -159,4 +160,6 @@ def load_model(path: str | Path) -> Model:
         for block in _blocks(decoder):
             if not np.array_equal(tensors.read(embedding, block), tensors.read(head, block)):
                 raise ModelError(f"config.json sets tie_word_embeddings, but {head} differs from {embedding}")
+    if adapter is not None:
+        tensors = Merged(tensors, adapter, decoder.layer_prefix)
     return Model(decoder, tensors, embedding, head)

@@ -18,6 +18,9 @@ def command(
     host: Annotated[str, Option(help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, Option(help="0 takes a free one.")] = 8000,
     model_name: Annotated[str | None, Option(help="The name that clients ask for. Default: MODEL.")] = None,
+    adapter: Annotated[
+        list[str] | None, Option(metavar="NAME=PATH", help="Also serve this LoRA adapter, as a model; may be repeated.")
+    ] = None,
     api_key: Annotated[str | None, Option(help=f"Default: ${_KEY_VARIABLE}, which other users cannot see.")] = None,
     max_body_bytes: Annotated[int | None, Option(help="Larger requests get 413. Default: 16 MiB.")] = None,
     max_queue: Annotated[int | None, Option(help="Choices that may wait; more get 429. Default: 1024.")] = None,
@@ -36,6 +39,10 @@ def command(
     except ModuleNotFoundError as error:
         raise CannotRun(f"serving needs {error.name}: pip install 'trueup[serve]'") from error
 
+    adapters = [each.partition("=")[::2] for each in adapter or ()]
+    names = [model_name or model, *(name for name, _ in adapters)]
+    if not all(map(all, adapters)) or len(set(names)) < len(names):
+        raise CannotRun("--adapter takes NAME=PATH, with a name that neither the model nor another adapter has")
     chosen = {
         "model_name": model_name or model,
         # Not typer's `envvar`, which takes an empty key for none and would leave the server open.
@@ -55,5 +62,7 @@ def command(
     if not settings.api_key and not ip_address(listener.getsockname()[0]).is_loopback:
         print(f"trueup: anybody who can reach this address may use it; set {_KEY_VARIABLE}", file=sys.stderr)
     with listener, options.open(model) as engine:
+        for name, path in adapters:
+            engine.load_adapter(name, path)
         print(f"Serving {settings.model_name} at {url_of(listener)}/v1", flush=True)
         serve(engine, listener, settings)

@@ -1,7 +1,10 @@
 """`trueup verify` on kept ranks, for given plans and for drawn ones."""
 
 from dataclasses import replace
+from pathlib import Path
 
+from trueup.changes import Trial
+from trueup.changes.checking import check
 from trueup.harness.sampling import sample
 from trueup.layouts import MOST_RANKS
 from trueup.layouts.strategy import plans, simpler, why_not
@@ -19,6 +22,9 @@ class LayoutChecks:
         if rule := why_not(plan.model.removeprefix(TINY), str(plan.layout)):
             return replace(plan.blank_result(), reason=rule)
         return verify_here(plan, self._ranks.engine)
+
+    def change(self, trial: Trial, failures: Path | None) -> Result:
+        return check(trial, failures, self._ranks)
 
     def draw(self, base: Plan, count: int) -> list[Plan]:
         """Hypothesis often varies one field of an earlier example, so a few are taken far apart."""

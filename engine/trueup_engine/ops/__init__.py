@@ -8,6 +8,7 @@ from torch import Tensor
 
 from trueup_engine.ops import portable
 from trueup_engine.ops.experts import ExpertOps
+from trueup_engine.ops.low_rank import LowRankOps
 from trueup_engine.ops.quantised import QuantisedOps
 from trueup_engine.ops.recurrent import RecurrentOps
 from trueup_engine.ops.sparse import SparseOps
@@ -15,7 +16,7 @@ from trueup_engine.ops.vision import VisionOps
 
 
 @dataclass(frozen=True, kw_only=True)
-class Ops(ExpertOps, QuantisedOps, RecurrentOps, SparseOps, VisionOps):
+class Ops(ExpertOps, LowRankOps, QuantisedOps, RecurrentOps, SparseOps, VisionOps):
     """One implementation of each operation. A backend replaces those that it has its own kernel for."""
 
     rmsnorm: Callable[..., Any] = portable.rmsnorm

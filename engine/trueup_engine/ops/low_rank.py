@@ -31,7 +31,10 @@ class Tiles(NamedTuple):
 def add_low_rank(x: Tensor, out: Tensor, bank: Bank, tiles: Tiles) -> None:
     """out[row] += scale * up @ down @ x[row], with the factors of the row's slot. Other rows keep their values."""
     slots, rows = tiles.slots.clamp(min=0), tiles.rows.clamp(min=0).flatten()
-    down, up, scales = (each.index_select(0, slots).float() for each in (bank.down, bank.up, bank.scales))
+    # On a CPU, gathering the factors costs more than the products, and reading the slots costs nothing.
+    in_order = x.is_cpu and slots.tolist() == list(range(len(slots)))
+    chosen = slice(len(slots)) if in_order else slots
+    down, up, scales = (each[chosen].float() for each in (bank.down, bank.up, bank.scales))
     low = x.index_select(0, rows).float().unflatten(0, tiles.rows.shape) @ down.flatten(1, 2).mT
     lows = (low.unflatten(2, down.shape[1:3]) * scales[:, None, :, None]).unbind(2)
     added = torch.cat([each @ own.mT for each, own in zip(lows, up.split(list(bank.widths), 1), strict=True)], 2)

@@ -37,6 +37,11 @@ class Pipeline:
         self._count_bytes(replies)
         return [reply.guesses for reply in replies if reply.guesses]
 
+    def drain(self, trace: Trace | None, timeout: float) -> list[Update]:
+        """Land every task, so that the crew can be called."""
+        self.crew.timeout = timeout
+        return [update for _ in range(len(self.flying)) for update in self._land(trace)]
+
     def close(self) -> None:
         self.crew.close()
 

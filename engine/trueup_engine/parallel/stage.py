@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from trueup_engine.adapters.tiles import with_views
 from trueup_engine.backends.base import Buffers
 from trueup_engine.cache.pages import Chores
 from trueup_engine.groups import Group
@@ -115,7 +116,7 @@ class Stage(Rank):
             ]
             return torch.cat(interleaved(talks))
 
-        mine = [batch[mesh.lane] for batch in padded]
+        mine = [with_views(batch, spread, mesh) for batch, spread in zip(padded, spreads, strict=True)]
         if self.replay and shape:
             self.replay.journal = self.journal
             out = self.replay.run(mine, forward, traced=bool(record))

@@ -14,7 +14,7 @@ from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from trueup_engine import Engine
+from trueup_engine import BadOption, Engine
 from trueup_engine.server.completions import Completions, require_model
 from trueup_engine.server.driver import Driver
 from trueup_engine.server.replies import ApiError, json_reply
@@ -47,6 +47,9 @@ def build_app(driver: Driver, settings: Settings, lifespan: Any = None) -> FastA
     spelling = Spelling(driver.engine.folder)
     card = {"id": settings.model_name, "object": "model", "created": int(time.time()), "owned_by": "trueup"}
     card["max_model_len"] = driver.engine.spec.context_length
+    cards = {name: card | {"id": name, "parent": settings.model_name} for name in driver.engine.adapters}
+    if settings.model_name in cards:
+        raise BadOption(f"an adapter has the model's own name, {settings.model_name!r}")
 
     for path, kind in (("/v1/completions", TextBody), ("/v1/chat/completions", ChatBody)):
         endpoint: Any = Completions(kind, driver, settings, spelling)
@@ -54,12 +57,12 @@ def build_app(driver: Driver, settings: Settings, lifespan: Any = None) -> FastA
 
     @app.get("/v1/models")
     async def models() -> Response:
-        return json_reply({"object": "list", "data": [card]})
+        return json_reply({"object": "list", "data": [card, *cards.values()]})
 
     @app.get("/v1/models/{name:path}")
     async def model(name: str) -> Response:
-        require_model(name, settings)
-        return json_reply(card)
+        require_model(name, settings, driver.engine)
+        return json_reply(cards.get(name, card))
 
     @app.get("/health")
     async def health() -> Response:

@@ -28,8 +28,8 @@ _STREAM_HEADERS = (
 )
 
 
-def require_model(name: str | None, settings: Settings) -> None:
-    if name not in (None, settings.model_name):
+def require_model(name: str | None, settings: Settings, engine: Engine) -> None:
+    if name not in (None, settings.model_name, *engine.adapters):
         message = f"the model {name!r:.200} is not served here; {settings.model_name!r} is"
         raise ApiError(404, message, "model_not_found", "model")
 
@@ -101,7 +101,9 @@ class Completions:
 
     async def _plan(self, body: Body) -> tuple[Format, Job]:
         settings = self.settings
-        require_model(body.model, settings)
+        require_model(body.model, settings, self.driver.engine)
+        name = body.model or settings.model_name
+        adapter = None if name == settings.model_name else name
         if body.widest > settings.max_logprobs:
             message = f"{body.widest} alternatives per token are above the limit of {settings.max_logprobs}"
             raise ApiError(400, message, "invalid_value", "logprobs")
@@ -110,14 +112,14 @@ class Completions:
             raise ApiError(400, f"{choices} choices are above the queue's limit of {settings.max_queue}", "too_many")
         reply: Format
         if isinstance(body, TextBody):
-            reply, prompts = TextFormat(body, settings.model_name, self.spelling), partial(_tokenized, body.prompt)
+            reply, prompts = TextFormat(body, name, self.spelling), partial(_tokenized, body.prompt)
         else:
             assert isinstance(body, ChatBody)
             turns = await conversation(body.messages, settings)
-            reply, prompts = ChatFormat(body, settings.model_name, self.spelling), partial(_templated, turns)
+            reply, prompts = ChatFormat(body, name, self.spelling), partial(_templated, turns)
             if any(isinstance(turn["content"], list) for turn in turns):
                 prompts = partial(_ready, await self._with_images(turns))
-        return reply, Job(partial(_prepare, reply, prompts), choices, body.stream)
+        return reply, Job(partial(_prepare, reply, prompts, adapter), choices, body.stream)
 
     async def _with_images(self, turns: list[Any]) -> list[Any]:
         """Decoding a photo takes as long as many steps, so it has a thread of its own. `chat_prompt` keeps no state."""
@@ -160,9 +162,9 @@ def _ready(prompts: list[Any], engine: Engine) -> list[Any]:
     return prompts
 
 
-def _prepare(reply: Format, make_prompts: Callable[[Engine], list[Any]], engine: Engine) -> Work:
+def _prepare(reply: Format, make_prompts: Callable[[Engine], list[Any]], adapter: str | None, engine: Engine) -> Work:
     body = reply.body
-    params = [body.sampling(choice) for choice in range(body.n)]
+    params = [body.sampling(choice, adapter) for choice in range(body.n)]
     prompts = make_prompts(engine)
     if body.scores_prompt or body.return_token_ids:
         reply.prompt_ids = [engine.tokenize(prompt) for prompt in prompts]

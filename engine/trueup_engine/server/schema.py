@@ -93,7 +93,7 @@ class Body(_Strict):
     def widest(self) -> int:
         return max(self.alternatives or 0, self.prompt_logprobs or 0)
 
-    def sampling(self, choice: int) -> SamplingParams:
+    def sampling(self, choice: int, adapter: str | None) -> SamplingParams:
         return SamplingParams(
             **{name: getattr(self, name) for name in _SAMPLING},
             max_tokens=self.most_tokens,
@@ -101,6 +101,7 @@ class Body(_Strict):
             seed=None if self.seed is None else (self.seed + choice) % 2**64,
             top_logprobs=self.widest,
             prompt_logprobs=self.scores_prompt,
+            adapter=adapter,
         )
 
 
