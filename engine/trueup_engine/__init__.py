@@ -1,6 +1,8 @@
 """A serving engine in torch and Triton."""
 
 from trueup_engine.cache.integrity import CacheCorrupt
+from trueup_engine.disaggregation.decoding import DecodeEngine
+from trueup_engine.disaggregation.prefilling import PrefillEngine
 from trueup_engine.engine import Engine
 from trueup_engine.errors import BadCheckpoint, BadOption, BadRequest, EngineError, RankFailed, Unsupported
 from trueup_engine.images import Image, ImagePrompt
@@ -17,6 +19,7 @@ __all__ = [
     "BadRequest",
     "CacheCorrupt",
     "Completion",
+    "DecodeEngine",
     "Draft",
     "DraftLogits",
     "Engine",
@@ -24,6 +27,7 @@ __all__ = [
     "Image",
     "ImagePrompt",
     "OpRecord",
+    "PrefillEngine",
     "Proposer",
     "RankFailed",
     "RankPool",

@@ -123,7 +123,7 @@ class TensorFiles:
         if isinstance(source, Mapping):
             require_storable(source)
             self._files = {name: _Given(tensor) for name, tensor in source.items()}
-        for file in () if isinstance(source, Mapping) else _shards(source):
+        for file in () if isinstance(source, Mapping) else shards(source):
             try:
                 opened = safe_open(file, framework="pt")
             except (SafetensorError, OSError) as error:
@@ -195,7 +195,7 @@ def _finite(name: str, tensor: Tensor) -> Tensor:
     return tensor
 
 
-def _shards(folder: Path) -> list[Path]:
+def shards(folder: Path) -> list[Path]:
     if (folder / "model.safetensors").exists():
         return [folder / "model.safetensors"]
     if not (folder / _INDEX).exists():

@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
@@ -25,6 +26,7 @@ from trueup_engine.intake import Intake, Prompt
 from trueup_engine.lanes import Lanes, Stats
 from trueup_engine.layout import Layout
 from trueup_engine.mesh import Mesh, require_fit
+from trueup_engine.multiplexing import Multiplexer, require_splittable
 from trueup_engine.options import BackendChoice
 from trueup_engine.parallel.crews import Children, Peers, under_torchrun
 from trueup_engine.parallel.pipeline import Pipeline
@@ -50,6 +52,7 @@ class Engine(Upkeep):
     """Serves one model. docs/engine.md describes the arguments. Call it from one thread at a time."""
 
     stage: ClassVar[type[Stage]] = Stage  # what each of several ranks runs
+    multiplexer: ClassVar[type[Multiplexer]] = Multiplexer
     fallbacks: dict[int, str]  # the layers that a backend declined, and why
     graphs: str | None  # the kind that it replays
     replay: Replay | None = None  # a single rank's
@@ -77,6 +80,8 @@ class Engine(Upkeep):
         graph_tokens: int = 1,
         draft_tokens: int = 4,
         draft_branches: int = 1,
+        split_layers: int | None = None,
+        split_tokens: int = 512,
         deterministic: bool = False,
         trace: Trace | Callable[[StepTrace], None] | None = None,
         ranks: RankPool | None = None,
@@ -101,6 +106,8 @@ class Engine(Upkeep):
         self.speculator, head = choose_speculator(*drafts, self.spec, self.layout, deterministic)
         proposer = self.speculator and self.speculator.proposer
         self.drafter = proposer if isinstance(proposer, Drafter) else None
+        if split_layers is not None:
+            require_splittable(split_layers, split_tokens, self.layout, draft_model=bool(head))
         saved_dtype = config.get("dtype") or config.get("torch_dtype") or "bf16"
         self.dtype = options.choose_dtype(dtype or (saved_dtype if on_gpu else "fp32"))
         self.kv_dtype = options.choose_dtype(kv_dtype or self.dtype, for_cache=True)
@@ -119,13 +126,14 @@ class Engine(Upkeep):
         if self.speculator:
             longest = max(graph_tokens, draft_tokens + 1)
             setup = replace(setup, graph_tokens=longest, trees=self.speculator.trees, head=head)
+        solo: Any = partial(self.multiplexer, layers=split_layers, least_tokens=split_tokens) if split_layers else Solo
         self._loop: Solo | Pipeline
         if self.layout.ranks == 1:
             rank = Rank(setup, Mesh.of(self.layout, 0, len(self.spec.layers)))
             sizes = self._agree([rank.loaded()], backends)
             self.graphs = rank.allocate(sizes, self._replays(graphs, backends))
             self.lanes = self._lanes(sizes, setup, prefix_cache)
-            self._loop, self.runner, self.replay = Solo(rank, self.lanes[0]), rank.runner, rank.replay
+            self._loop, self.runner, self.replay = solo(rank, self.lanes[0]), rank.runner, rank.replay
         else:
             self._start_ranks(setup, backends, ranks, rank_timeout, prefix_cache)
         self.scheduler, self.cache = self.lanes[0], self.lanes[0].cache
@@ -181,7 +189,7 @@ class Engine(Upkeep):
         if lane is not None and (type(lane) is not int or not 0 <= lane < len(self.lanes)):
             raise BadRequest(f"lane must be from 0 to {len(self.lanes) - 1} in layout {self.layout}, not {lane!r}")
         request = self._request(prompt, params, changes)
-        (self.lanes if lane is None else self.lanes[lane]).add(request)
+        self._enqueue(request, lane)
         return request.id
 
     @property
@@ -305,12 +313,15 @@ class Engine(Upkeep):
             raise BadRequest(f"params must be SamplingParams, not {type(params).__name__}")
         return self.intake.request(prompt, params.updated(changes), self.cache)
 
+    def _enqueue(self, request: Request, lane: int | None) -> None:
+        (self.lanes if lane is None else self.lanes[lane]).add(request)
+
     def _follow(self, requests: Sequence[Request]) -> Generator[Update, None, None]:
         """Run until these requests end. The updates of others wait in their own boxes."""
         inbox: deque[Update] = deque()
         for request in requests:
             self._inboxes[request.id] = inbox
-            self.lanes.add(request)
+            self._enqueue(request, None)
         unfinished = len(requests)
         try:
             while unfinished:

@@ -48,6 +48,7 @@ class Completion:
     logits: Tensor | None  # float32 [positions from `logits_from` on, vocabulary], on the CPU
     cached_tokens: int  # prompt tokens that the prefix cache supplied
     preemptions: int
+    problem: str = ""  # why it ended in an error, if that was not the logits
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,7 +1,7 @@
 """Chooses each step's work. There are no phases: a token budget closes the gap between tokens known and computed."""
 
 from collections import OrderedDict
-from collections.abc import Container, Sequence
+from collections.abc import Callable, Container, Sequence
 from dataclasses import replace
 from itertools import islice, repeat
 from typing import NamedTuple
@@ -48,6 +48,7 @@ class Scheduler:
         self.preemptions = 0
         self.committed: list[Committed] = []  # of the last step, if a draft model has yet to follow it
         self.committed_rows = 0
+        self.on_finish: Callable[[Request, Lease], None] | None = None  # just before the lease is closed
 
     def add(self, request: Request) -> None:
         self.requests[request.id] = self.waiting[request.id] = request
@@ -139,6 +140,8 @@ class Scheduler:
             if self.cache.lookahead:
                 self.committed.append(Committed(request, lease, start, [first + row for row in kept]))
             if updates and updates[-1].completion and updates[-1].request_id == request_id:
+                if self.on_finish:
+                    self.on_finish(request, lease)
                 self.remove(request_id)
         return updates
 

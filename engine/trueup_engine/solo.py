@@ -30,20 +30,35 @@ class Solo:
 
     def advance(self, trace: Trace | None, *, overlap: bool) -> list[Update]:
         """Run one step. If it raises, the next call tries the same work."""
-        scheduler, step = self.scheduler, self.scheduler.schedule(drafts=self._head_start is None)
+        step = self.scheduler.schedule(drafts=self._head_start is None)
+        return self._run(step, self.settle(), trace, overlap)
+
+    def settle(self) -> HeadStart | None:
+        """Do what the pools need before anything else is stored in them. Returns the head start, if there was one."""
         started, self._head_start = self._head_start, None
         if started:
-            started.write_off(scheduler)
-        record = Recorder([step], trace.layers) if trace else None
-        requests = [scheduler.requests[request_id] for request_id in step.request_ids]
-        with self.rank.running():
-            self._chores += filter(None, [scheduler.cache.take_chores()])
-            while self._chores:
+            started.write_off(self.scheduler)
+        self._chores += filter(None, [self.scheduler.cache.take_chores()])
+        while self._chores:
+            with self.rank.running():
                 self.rank.tidy(self._chores[0])
-                del self._chores[0]
+            del self._chores[0]
+        return started
+
+    def _run(self, step: Step, started: HeadStart | None, trace: Trace | None, overlap: bool) -> list[Update]:
+        record = Recorder([step], trace.layers) if trace else None
+        with self.rank.running():
             hidden = started.hidden_for(step) if started and not trace else None
             if hidden is None:
                 hidden = self.rank.keep_features((self.replay or self.runner).hidden(step, record), step.rows)
+        return self._conclude(step, hidden, record, trace, overlap)
+
+    def _conclude(
+        self, step: Step, hidden: Tensor, record: Recorder | None, trace: Trace | None, overlap: bool
+    ) -> list[Update]:
+        scheduler = self.scheduler
+        requests = [scheduler.requests[request_id] for request_id in step.request_ids]
+        with self.rank.running():
             reading = self._read_out(step, hidden, requests, record, overlap)
             if overlap and self.replay and not trace and reading.tokens is not None:
                 self._head_start = HeadStart.after(step, reading.tokens, scheduler, self.replay)

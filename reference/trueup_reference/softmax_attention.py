@@ -1,7 +1,8 @@
 """Softmax attention for one sequence.
 
 Shapes: q [queries, q_heads, dk], k [keys, kv_heads, dk], v [keys, kv_heads, dv]. The queries are the sequence's
-last tokens. Arrays may come in any float type; all arithmetic is float64, a block at a time to bound memory.
+last tokens, or without causality any at all. Arrays may come in any float type; all arithmetic is float64, a block at
+a time to bound memory.
 """
 
 from collections.abc import Iterator
@@ -62,10 +63,10 @@ def positions(queries: int, keys: int, tree_mask: np.ndarray | None = None) -> n
 
 def visibility(queries: int, keys: int, options: Options, which: slice = slice(None)) -> np.ndarray:
     """Bool [which queries, keys]: what each query sees."""
+    if not options.causal:
+        return np.ones((len(range(queries)[which]), keys), dtype=bool)
     key_position = positions(queries, keys, options.tree_mask)
     query_position = key_position[keys - queries :][which, None]
-    if not options.causal:
-        return np.ones((len(query_position), keys), dtype=bool)
     visible = key_position <= query_position
     if options.tree_mask is not None:
         visible[:, keys - queries :] &= options.tree_mask[which]
@@ -89,7 +90,7 @@ def key_blocks(stored: np.ndarray, scale: np.ndarray | None) -> Iterator[tuple[s
 def attention_blocks(q: np.ndarray, k: np.ndarray, v: np.ndarray, options: Options) -> Iterator[Block]:
     """The whole computation with its intermediate values, a few queries at a time."""
     (queries, q_heads, dk), (keys, kv_heads, _) = q.shape, k.shape
-    if q_heads % kv_heads or keys < queries:
+    if q_heads % kv_heads or keys < (queries if options.causal else min(queries, 1)):
         raise ValueError(f"{queries} queries of {q_heads} heads do not fit {keys} keys of {kv_heads} heads")
     group = q_heads // kv_heads
     head_sinks = np.full(q_heads, -np.inf) if options.sinks is None else options.sinks.astype(np.float64)

@@ -42,6 +42,10 @@ class EngineOptions:
     prefix_cache: Annotated[bool, Option(help="Reuse the keys of shared prefixes.")] = True
     graphs: Annotated[bool | None, Option("--graphs/--no-graphs", help="Graph replay. Default: on a GPU.")] = None
     graph_tokens: Annotated[int | None, Option(help="The most tokens per request in a graph. Default: 1.")] = None
+    split_layers: Annotated[int | None, Option(help="Run long prompts this many layers a step, beside decoding.")] = (
+        None
+    )
+    split_tokens: Annotated[int | None, Option(help="The least tokens of such a prompt. Default: 512.")] = None
     deterministic: Annotated[bool, Option(help="Bitwise the same logits, however requests are batched.")] = False
     rank_timeout: Annotated[float | None, Option(help="Seconds after which a rank has stalled. Default: 300.")] = None
     trace: Annotated[Path | None, Option(help="Dump every operation's tensors into this folder.")] = None

@@ -75,7 +75,7 @@ class Kernel:
         return self._on_stand_in or interpreter.has_run()
 
     def call(self, arguments: Mapping[str, Any]) -> Any:
-        passed = {name: arguments[name] for name in (*self.operation.required, *self.named)}
+        passed = {name: arguments[name] for name in (*self.operation.required, *self.named) if name in arguments}
         self._synchronize()
         start = time.perf_counter()
         with contract_errors(), torch.no_grad():

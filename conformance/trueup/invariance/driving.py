@@ -1,5 +1,7 @@
 """Serves a workload with poison wherever nothing may be read, and notes what really happened."""
 
+from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -48,6 +50,7 @@ class Served:
     evicted: list[int] = field(default_factory=list)  # pages, before each request
     steps: list[Shape] = field(default_factory=list)
     request_ids: list[int] = field(default_factory=list)
+    events: Counter[str] = field(default_factory=Counter)  # what a driver of its own has seen
 
     @property
     def hits(self) -> list[int]:
@@ -79,17 +82,25 @@ class Watched(Backend):
         return out.masked_fill(plan[1], self._junk), lse
 
 
-def serve(rig: Rig, workload: Workload, *, exact: bool = False, log: ChoiceLog | None = None) -> Served:
-    """Raises `Violation` if the requests do not end."""
+def serve(
+    rig: Rig,
+    workload: Workload,
+    *,
+    exact: bool = False,
+    log: ChoiceLog | None = None,
+    driver: Callable[..., "Driver"] | None = None,
+    **settings: Any,
+) -> Served:
+    """Raises `Violation` if the requests do not end. `settings` go to `Rig.engine`."""
     served = Served()
     # Other people's kernels may multiply an unread value by zero, so only ours must survive NaN.
     ours = rig.setup.backend in OWN_KERNELS
     backend = Watched(rig.backend, torch.nan if ours else JUNK_OUTPUT)
-    options = workload.options()
+    options: dict[str, Any] = workload.options() | {"backend": backend} | settings
     options["trace"] = None if log is None else Trace(log)
     options["graphs"] &= rig.can_replay
-    with rig.engine(rig.checkpoint(workload.window, exact=exact), backend, **options) as engine:
-        _Driver(engine, workload, served, NAN_BYTE if ours else JUNK_BYTE).run()
+    with rig.engine(rig.checkpoint(workload.window, exact=exact), **options) as engine:
+        (driver or Driver)(engine, workload, served, NAN_BYTE if ours else JUNK_BYTE).run()
     return served
 
 
@@ -102,14 +113,20 @@ def _illustrated(prompt: list[int], index: int, spec: ModelSpec) -> tuple[list[i
     return [text[0], *[placeholder] * 4, *text[5:]], (draw_image(spec, 2, 2, Draws(int(index % 3 == 2), "image")),)
 
 
-class _Driver:
+class Driver:
     def __init__(self, engine: Engine, workload: Workload, served: Served, poison: int) -> None:
         self.engine, self.workload, self.served, self.poison = engine, workload, served, poison
         self.indices: dict[int, int] = {}  # by request id
         self.aborts: dict[int, int] = {}  # request id -> the step before which it goes
         self.clock = 0
-        self._prepare = engine.runner.prepare
-        engine.runner.prepare = self._note  # type: ignore[method-assign]
+        self.limit = workload.size  # of steps: the oldest request gains a token in every one
+        if engine.layout.ranks == 1:
+            self._prepare = engine.runner.prepare
+            engine.runner.prepare = self._note  # type: ignore[method-assign]
+
+    def before_step(self) -> None:
+        if self.engine.layout.ranks == 1:
+            self._poison_free_memory()
 
     def _note(self, step: Step, buffers: StepBuffers) -> Pass:
         rows, width = int(step.q_lens.sum()), max(table.shape[1] for table in step.page_tables.values())
@@ -137,15 +154,14 @@ class _Driver:
             engine.check_integrity()
 
     def _steps(self, count: int | None) -> None:
-        # The oldest request gains a token in every step.
-        limit = self.workload.size
+        limit = self.limit
         for _ in range(limit if count is None else count):
             for request_id, due in self.aborts.items():
                 if due == self.clock and (completion := self.engine.abort(request_id)):
                     self.served.completions[self.indices[request_id]] = completion
             if not self.engine.busy:
                 return
-            self._poison_free_memory()
+            self.before_step()
             self.clock += 1
             for update in self.engine.step():
                 index = self.indices[update.request_id]

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from trueup.budgets.model import margin
-from trueup.invariance.driving import Served, serve
+from trueup.invariance.driving import Served
 from trueup.invariance.properties import Property
 from trueup.invariance.rig import Rig
 from trueup.invariance.violations import Violation, engine_errors
@@ -28,7 +28,8 @@ def judge(rig: Rig, checked: Property, workload: Workload) -> tuple[bool, float]
     """Whether the variation happened, and the largest share of the budget. Raises `Violation`."""
     log = ChoiceLog()
     with engine_errors():  # a trace would keep graphs from being replayed
-        served = serve(rig, workload, exact=checked.exact, log=log if rig.chooses and not workload.graphs else None)
+        traced = rig.chooses and not workload.graphs
+        served = checked.serve(rig, workload, exact=checked.exact, log=log if traced else None)
     for index in range(len(workload.asks)):
         if problem := _misdelivery(workload, served, index):
             raise Violation(f"{checked.variation} changed request {index}: {problem}")
@@ -87,7 +88,7 @@ def _compare_logits(rig: Rig, checked: Property, workload: Workload, served: Ser
     model, traced = rounded_model(rig.checkpoint(workload.window), rig.formats.dtype), served
     if rig.chooses and workload.graphs:
         with engine_errors():
-            traced = serve(rig, workload, log=log)
+            traced = checked.serve(rig, workload, log=log)
     places = Places(model, rig.spec)
     comparison = compare("", model, _with_choices(transcripts, traced, log, places), rig.formats, 0)
     if comparison.findings() and not identical(transcripts, _transcripts(workload, traced)):
@@ -152,7 +153,7 @@ def _alone(
     log: ChoiceLog | None = None,
 ) -> Completion:
     checkpoint, room = rig.checkpoint(workload.window, exact=exact), workload.size
-    options = {
+    options: dict[str, Any] = {
         "pool_tokens": room,
         "state_slots": 4,
         "graphs": False,

@@ -9,7 +9,7 @@ from typing import Any
 from hypothesis import strategies as st
 from hypothesis.strategies import SearchStrategy
 
-from trueup.invariance.driving import Served
+from trueup.invariance.driving import Served, serve
 from trueup.invariance.workloads import Ask, Workload, window_pages
 
 
@@ -22,6 +22,7 @@ class Property:
     strategy: SearchStrategy[Workload]
     exact: bool = False  # compares sampled tokens on the exact model, not logits
     with_snapshots: tuple[Workload, ...] = ()  # in place of `fixed`, for a recurrent model
+    serve: Callable[..., Served] = serve
 
 
 def _chunked(workload: Workload, served: Served) -> bool:
@@ -114,7 +115,7 @@ def _wave(*lengths: int, output: int = 2) -> tuple[Ask, ...]:
     return (*(Ask(length, output, pause=0) for length in lengths[:-1]), Ask(lengths[-1], output))
 
 
-def _everything(**fields: SearchStrategy[Any]) -> SearchStrategy[Workload]:
+def everything(**fields: SearchStrategy[Any]) -> SearchStrategy[Workload]:
     timing = {"pause": st.integers(0, 4), "evict": st.integers(0, 3), "abort_after": st.none() | _maybe(1, 8)}
     return _workloads(
         _asks(2, 6, **_RELATED, **timing, **fields),
@@ -253,7 +254,7 @@ _COMBINED = Property(
             graphs=True,
         ),
     ),
-    _everything(scored=st.booleans()),
+    everything(scored=st.booleans()),
 )
 _SEEDED = Property(
     "serving seeded requests together",
@@ -269,7 +270,7 @@ _SEEDED = Property(
             spare_pages=2,
         ),
     ),
-    _everything(length=st.integers(1, 16), sampling=_SAMPLING),
+    everything(length=st.integers(1, 16), sampling=_SAMPLING),
     exact=True,
 )
 

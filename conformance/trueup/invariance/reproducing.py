@@ -8,9 +8,9 @@ from typing import Any
 from trueup.hardware import prepare_process
 from trueup.invariance import STATE_MACHINE, Setup
 from trueup.invariance.audit import Pools
+from trueup.invariance.catalogue import PROPERTIES
 from trueup.invariance.judging import judge
 from trueup.invariance.machine import History
-from trueup.invariance.properties import PROPERTIES
 from trueup.invariance.rig import Rig
 from trueup.invariance.violations import Violation
 from trueup.invariance.workloads import Ask, Workload

@@ -17,7 +17,7 @@ from trueup.invariance.workloads import Workload
 from trueup.precision import parse_precision
 from trueup.tiny import FAMILIES, write_tiny
 from trueup.verifying.choosing import makes_choices
-from trueup_engine import Engine, Unsupported
+from trueup_engine import Engine, RankPool, Unsupported
 from trueup_engine.backends import Backend, FunctionBackend, load_backend
 from trueup_engine.families import parse_config
 from trueup_engine.spec import ModelSpec
@@ -29,8 +29,8 @@ _SPANS = ("sliding_window", "attention_chunk_size")
 class Rig:
     """Keeps its checkpoints in `folder`. Each is the family's tiny one, with a workload's window or chunk."""
 
-    def __init__(self, setup: Setup, folder: Path) -> None:
-        self.setup = setup
+    def __init__(self, setup: Setup, folder: Path, ranks: RankPool | None = None) -> None:
+        self.setup, self.ranks = setup, ranks
         self._folder = folder
         subject = Subject(setup.backend)
         function = load_target(subject)  # says why, if there is no such backend or it is not installed
@@ -74,8 +74,8 @@ class Rig:
                 _make_exact(folder / "model.safetensors")
         return folder
 
-    def engine(self, checkpoint: Path, backend: Backend, **options: Any) -> Engine:
-        engine_class, formats = pkgutil.resolve_name(self.setup.engine), self.formats
+    def engine(self, checkpoint: Path, backend: Backend, kind: type[Engine] | None = None, **options: Any) -> Engine:
+        engine_class, formats = kind or pkgutil.resolve_name(self.setup.engine), self.formats
         try:
             engine = engine_class(checkpoint, self.setup.device, formats.dtype, formats.kv_dtype, backend, **options)
         except Unsupported as error:

@@ -16,14 +16,15 @@ from hypothesis.stateful import run_state_machine_as_test
 from trueup.errors import CannotRun, Unavailable
 from trueup.invariance import FIRST_FAMILY, STATE_MACHINE, Effort, Setup
 from trueup.invariance.audit import EVENTS
+from trueup.invariance.catalogue import PROPERTIES
 from trueup.invariance.judging import judge
 from trueup.invariance.machine import FIXED_HISTORY, CacheMachine, History
-from trueup.invariance.properties import PROPERTIES
 from trueup.invariance.reproducing import store_example
 from trueup.invariance.rig import Rig
 from trueup.invariance.violations import Violation
 from trueup.invariance.workloads import Workload
 from trueup.results import Finding, Record
+from trueup_engine import RankPool
 
 HISTORIES_PER_EXAMPLE = 5
 ACTIONS = 15  # rules applied in a history, at most
@@ -93,11 +94,13 @@ class _Search:
         records.append(Record(f"example {len(records) + 1}", verdict, used, seconds, case.size, note))
 
 
-def check_family(setup: Setup, groups: Sequence[str], effort: Effort, failures: Path | None = None) -> Checked:
+def check_family(
+    setup: Setup, groups: Sequence[str], effort: Effort, failures: Path | None = None, ranks: RankPool | None = None
+) -> Checked:
     """Those of the properties that the family can show, up to the first that fails."""
     checked = Checked()
     with tempfile.TemporaryDirectory(prefix="trueup-") as folder:
-        rig = Rig(setup, Path(folder))
+        rig = Rig(setup, Path(folder), ranks)
         for group in groups:
             if _why_not(rig, group) is None and not checked.findings:
                 found = _check(rig, group, effort, failures)

@@ -18,6 +18,8 @@ from trueup.stand_in import stands_in
 
 SEARCH = "search"
 MAIN_DTYPE = "bf16"
+# Groups of attention cases that stand in the matrix as suites of their own.
+OWN_SUITES = {"encoder": "encoder-attention", "cross": "cross-attention"}
 # By (profile, emulated): the edge cases per group in the main dtype and in the others, and the random cases.
 # An emulator takes milliseconds for each tile.
 EFFORT = {
@@ -33,7 +35,8 @@ STAND_IN_EFFORT = {"quick": (7, 2, 12), "full": EFFORT["full", False]}
 def kernel_jobs(op: str, cells: Iterable[Cell], settings: Settings) -> Iterator[Job]:
     for cell in cells:
         if cell.layout == SINGLE_RANK:
-            yield from (Job(cell, op, group) for group in _groups(op, cell.dtype, settings.thorough))
+            for group in _groups(op, cell.dtype, settings.thorough):
+                yield Job(cell, OWN_SUITES.get(group, op) if op == "attention" else op, group)
 
 
 @cache
@@ -44,6 +47,10 @@ def _groups(op: str, dtype: str, thorough: bool) -> tuple[str, ...]:
     scope = Scope(frozenset(operation.optional), expand([dtype])[:1], thorough)
     groups = dict.fromkeys(group for group, _ in operation.edge_cases(scope))
     return (*groups, SEARCH) if groups else ()
+
+
+def operation_of(job: Job) -> str:
+    return "attention" if job.suite in OWN_SUITES.values() else job.suite
 
 
 def run_kernel_job(lab: Lab, job: Job, subject: Subject, result: Result) -> None:

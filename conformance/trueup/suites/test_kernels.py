@@ -9,7 +9,7 @@ from trueup.harness.subject import Subject
 from trueup.ops import operation_names
 from trueup.results import Result
 from trueup.running.jobs import Job, Settings
-from trueup.running.kernel_jobs import kernel_jobs, run_kernel_job
+from trueup.running.kernel_jobs import kernel_jobs, operation_of, run_kernel_job
 from trueup.running.lab import Lab
 from trueup.running.matrix import Cell
 
@@ -26,6 +26,7 @@ def jobs(cells: Iterable[Cell], settings: Settings) -> Iterator[Job]:
 @pytest.mark.trueup_jobs(source=jobs)
 def test_kernel(trueup_job: Job, trueup_lab: Lab, request: pytest.FixtureRequest) -> None:
     def work(result: Result, device: str) -> None:
-        run_kernel_job(trueup_lab, trueup_job, Subject(trueup_job.cell.target, trueup_job.suite, device), result)
+        subject = Subject(trueup_job.cell.target, operation_of(trueup_job), device)
+        run_kernel_job(trueup_lab, trueup_job, subject, result)
 
     trueup_lab.run(request.node, trueup_job, work)

@@ -36,6 +36,7 @@ class AttentionSpec:
     has_kv_scales: bool = False
     has_tree_mask: bool = False
     return_lse: bool = False
+    cross: bool = False  # the keys are another sequence's, so a request may have more queries than keys
 
 
 @dataclass(frozen=True)

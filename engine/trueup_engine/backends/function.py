@@ -45,13 +45,14 @@ class FunctionBackend(Backend):
             "v_scale": scaled,
             "tree_mask": spec.has_tree_mask,
             "return_lse": spec.return_lse,
+            "cross": spec.cross,
         }
         return [f"{self.name} has no parameter {name!r}" for name in needed if needed[name] and name not in self.named]
 
     def plan(self, spec: AttentionSpec, batch: Ragged, buffers: Buffers) -> FunctionPlan:
         live_tokens = int(batch.q_lens.sum())
         requests = int(batch.kv_lens.nonzero()[0].max(initial=-1)) + 1
-        arguments = {name: getattr(spec, name) for name in ("scale", "causal", "window", "chunk", "softcap")}
+        arguments = {name: getattr(spec, name) for name in ("scale", "causal", "window", "chunk", "softcap", "cross")}
         for name in ("page_table", "q_lens", "kv_lens"):
             arguments[name] = buffers.upload(name, getattr(batch, name))[:requests]
         tree_mask = None if batch.tree_mask is None else buffers.upload("tree_mask", batch.tree_mask)[:live_tokens]
@@ -101,6 +102,7 @@ def as_function(backend: Backend) -> Callable[..., Any]:
         v_scale: Tensor | None = None,
         tree_mask: Tensor | None = None,
         return_lse: bool = False,
+        cross: bool = False,
     ) -> Any:
         spec = AttentionSpec(
             q_heads=q.shape[1],
@@ -120,6 +122,7 @@ def as_function(backend: Backend) -> Callable[..., Any]:
             has_kv_scales=k_scale is not None or v_scale is not None,
             has_tree_mask=tree_mask is not None,
             return_lse=return_lse,
+            cross=cross,
         )
         if reasons := backend.unsupported(spec):
             raise NotImplementedError("; ".join(reasons))

@@ -19,6 +19,7 @@ def outside_contract(spec: AttentionSpec) -> list[str]:
         f"the cache is {spec.kv_dtype}, not a float of 8 to 32 bits": spec.kv_dtype not in QUERY_DTYPES + FP8_DTYPES,
         f"{spec.kv_heads} KV heads do not divide {spec.q_heads} query heads": spec.q_heads % spec.kv_heads,
         "window, chunk and tree_mask need causal attention": not spec.causal and (limits or spec.has_tree_mask),
+        "cross-attention cannot be causal": spec.cross and spec.causal,
         "window and chunk must be at least 1": min(limits, default=1) < 1,
         "softcap must be positive": spec.softcap is not None and spec.softcap <= 0,
     }
@@ -49,6 +50,10 @@ class Visibility:
         request, depth = enumerate_runs(batch.q_lens)
         if len(request) > batch.tokens:
             raise ValueError(f"q_lens add up to {len(request)}, but q has {batch.tokens} tokens")
+        if spec.cross:
+            if (unanswerable := (batch.q_lens > 0) & (batch.kv_lens == 0)).any():
+                raise ValueError(f"request {unanswerable.argmax()} has queries and no keys")
+            prefix = prefix.clip(0)
         if prefix.min(initial=0) < 0:
             raise ValueError(f"request {prefix.argmin()} has more queries than keys")
         if batch.kv_lens.max(initial=0) > batch.page_table.shape[1] * spec.page_size:

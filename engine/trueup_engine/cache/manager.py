@@ -129,10 +129,7 @@ class CacheManager:
         settled = min(lease.computed, len(lease.tokens) - self.lookahead)
         if shareable:
             for index in range(before // self.page_size, settled // self.page_size):
-                node = lease.path[-1].child(self.page_key(lease.tokens, lease.marks, index))
-                lease.path[-1].pins -= 1
-                node.pins += 1
-                lease.path.append(node)
+                node = self.descend(lease, index)
                 for group, table in zip(self.groups, lease.tables, strict=True):
                     group.publish(table[index], node)
         if self.states and lease.states:
@@ -146,6 +143,14 @@ class CacheManager:
                 for index in range(self.first_page(group, before), self.first_page(group, lease.computed)):
                     group.release(table[index])
                     table[index] = JUNK_PAGE
+
+    def descend(self, lease: Lease, index: int) -> Node:
+        """Extend the lease's path by the node of its next full page."""
+        node = lease.path[-1].child(self.page_key(lease.tokens, lease.marks, index))
+        lease.path[-1].pins -= 1
+        node.pins += 1
+        lease.path.append(node)
+        return node
 
     def close(self, lease: Lease) -> None:
         self.leases.remove(lease)

@@ -26,6 +26,7 @@ class Call:
     v_scale: Tensor | None
     tree_mask: Tensor | None
     return_lse: bool
+    cross: bool
 
     @property
     def page_size(self) -> int:
@@ -76,6 +77,7 @@ class Flash:
         v_scale: Tensor | None = None,
         tree_mask: Tensor | None = None,
         return_lse: bool = False,
+        cross: bool = False,
     ) -> Any:
         call = Call(**{name: value for name, value in locals().items() if name != "self"})
         out, lse = self.run(self.prepare(call))
@@ -137,6 +139,8 @@ class Flash:
         key, prefix = torch.arange(request.keys, device=request.call.q.device), request.keys - request.new
         if (tree := self.tree(request)) is not None:
             key[prefix:] = prefix + tree.sum(1) - 1
+        if request.call.cross:  # its queries have no place among the keys
+            return key[-1:, None].expand(request.new, 1), key
         return key[prefix:, None], key
 
     def visible(self, request: Request) -> Tensor:

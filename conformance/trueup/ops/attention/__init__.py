@@ -15,7 +15,10 @@ def _problem(case: AttentionCase) -> Problem:
 OPERATION = Operation(
     name="attention",
     required=("q", "k_cache", "v_cache", "page_table", "q_lens", "kv_lens", "scale"),
-    optional=("causal", "window", "chunk", "softcap", "sinks", "k_scale", "v_scale", "tree_mask", "return_lse"),
+    optional=(
+        *("causal", "window", "chunk", "softcap", "sinks"),
+        *("k_scale", "v_scale", "tree_mask", "return_lse", "cross"),
+    ),
     case_type=AttentionCase,
     groups=tuple(GROUPS),
     edge_cases=edge_cases,

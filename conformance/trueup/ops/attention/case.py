@@ -18,7 +18,7 @@ LARGEST_STAND_IN = 160_000_000  # elements; MLA with 16 heads still gets past 16
 # The parameter that a kernel must name for a field to be tested.
 PARAMETERS = MappingProxyType(
     {"causal": "causal", "window": "window", "chunk": "chunk", "softcap": "softcap", "sinks": "sinks"}
-    | {"scales": "k_scale", "tree": "tree_mask", "lse": "return_lse"}
+    | {"scales": "k_scale", "tree": "tree_mask", "lse": "return_lse", "cross": "cross"}
 )
 
 # Each named choice in plain words. The first is the default.
@@ -83,6 +83,7 @@ class AttentionCase(Case):
     page_size: int = 16
     gain: float = 1.0  # scale * sqrt(dk)
     causal: bool = True
+    cross: bool = False
     window: int | None = None
     chunk: int | None = None
     softcap: float | None = None
@@ -109,7 +110,11 @@ class AttentionCase(Case):
             raise ValueError("sizes, gain and softcap must be positive")
         if self.dk < 2 or self.seed < 0:
             raise ValueError("dk must be at least 2, and the seed at least 0")
-        if not all(0 <= new <= keys for new, keys in self.requests) or not self.tokens:
+        if self.cross and (self.causal or any(new and not keys for new, keys in self.requests)):
+            raise ValueError("cross needs causal=false, and a key for each request that has a query")
+        if not self.tokens or not all(
+            min(new, keys) >= 0 and (new <= keys or self.cross) for new, keys in self.requests
+        ):
             raise ValueError("each request needs 0 <= new tokens <= keys, and one needs a new token")
         if not self.causal and (self.window or self.chunk or self.tree):
             raise ValueError("window, chunk and tree need causal attention")
@@ -165,6 +170,7 @@ class AttentionCase(Case):
             self.kv_dtype and f"an {self.kv_dtype} cache",
             self.gain != 1 and "a scale other than 1/sqrt(dk)",
             not self.causal and "causal=False",
+            self.cross and "keys of another sequence",
             *(getattr(self, name) and f"{name}={getattr(self, name):g}" for name in ("window", "chunk", "softcap")),
             self.sinks and "sinks",
             self.tree and "a tree mask",
@@ -219,7 +225,8 @@ class AttentionCase(Case):
             yield from ({name: size} for size in _lower(getattr(self, name) or 0, least))
         for index, (new, keys) in enumerate(requests):
             shorter = [(fewer, keys - new + fewer) for fewer in _lower(new, 1)]
-            shorter += [(new, fewer) for fewer in _lower(keys, new)] + [(fewer, keys) for fewer in _lower(new, 1)]
+            shorter += [(new, fewer) for fewer in _lower(keys, 1 if self.cross else new)]
+            shorter += [(fewer, keys) for fewer in _lower(new, 1)]
             yield from ({"requests": (*requests[:index], request, *requests[index + 1 :])} for request in shorter)
 
     def _half_lengths(self) -> dict[str, Any]:
@@ -227,7 +234,8 @@ class AttentionCase(Case):
             return size if size <= 4 else size // 2 + 1
 
         spans = {name: half(size) for name in ("window", "chunk") if (size := getattr(self, name))}
-        return {"requests": tuple((min(half(new), half(keys)), half(keys)) for new, keys in self.requests), **spans}
+        halves = [(half(new), half(keys)) for new, keys in self.requests]
+        return {"requests": tuple((new if self.cross else min(new, keys), keys) for new, keys in halves), **spans}
 
     def louder(self) -> Iterator[Self]:
         for scores, values in (("equal", "census"), ("mild", "offset"), ("dominant", "offset"), ("low", "gaussian")):

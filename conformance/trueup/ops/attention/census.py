@@ -40,7 +40,8 @@ def misread_keys(problem: AttentionProblem, precision: Precision, call: Call) ->
     counts = np.rint(readings / unit)
     if counts.min() < 0 or np.abs(readings / unit - counts).max() > 0.2:
         return None  # the outputs are no sums of marks
-    subject = f"the query at position {_positions(census, request)[keys - new + query]:,}"
+    position = query if census.case.cross else _positions(census, request)[keys - new + query]
+    subject = f"the query at position {position:,}"
     subject += f" of request {request}" if len(census.case.batch) > 1 else ""
     more = "" if len(slots) == len(census.v_pool) else ", among the keys probed"
     clauses = [
@@ -151,6 +152,7 @@ def flushed_weights(problem: AttentionProblem, call: Call) -> str | None:
             scores="staircase",
             values="census",
             causal=True,
+            cross=False,
             window=None,
             chunk=None,
             softcap=None,

@@ -258,6 +258,33 @@ def _noncausal() -> Iterator[Sketch]:
     yield _batch((65, 65), (3, 129), causal=False, **CENSUS)
 
 
+def _encoder() -> Iterator[Sketch]:
+    """Whole sequences, each of whose tokens sees all the others."""
+    whole: Sketch = {"causal": False}
+    yield _batch((19, 19), (1, 1), (70, 70), (2, 2), **whole, **CENSUS)
+    yield _batch((257, 257), **whole, **ONE_HEAD, **SCORED_CENSUS)
+    yield _batch((33, 33), (5, 5), q_layout="fused", group=1, **whole) | {IF_NAMED: {"lse": True}}
+    yield _batch((12, 12), (0, 0), (7, 7), copies=20, **whole, **ONE_HEAD)
+    yield _batch(*((size, size) for size in _around(16, 64, 128)), **whole, **ONE_HEAD, **CENSUS)
+    yield from (_batch((50, 50), (9, 9), dk=dk, group=1, **whole) for dk in (32, 80, 128))
+    yield _batch((40, 40), (17, 17), scores="peaked", **whole) | {IF_NAMED: {"softcap": 5.0, "sinks": True}}
+    yield _batch((1500, 1500), **whole, **ONE_HEAD, **CENSUS)
+
+
+def _cross() -> Iterator[Sketch]:
+    """Keys of another sequence, fewer or more than the queries."""
+    other: Sketch = {"causal": False, "cross": True}
+    yield _batch((37, 5), (1, 70), (20, 19), (3, 41), **other, **CENSUS)
+    yield _batch((70, 1), (2, 1), **other) | {IF_NAMED: {"lse": True, "sinks": True}}
+    yield _batch((300, 65), **other, **ONE_HEAD, **SCORED_CENSUS)
+    yield _batch((1, 1500), (2, 1500), (1, 1500), (9, 3), pages="shared", kv_heads=1, **other, **SCORED_CENSUS)
+    yield _batch((9, 2), (0, 0), (0, 30), (5, 17), copies=12, **other, **ONE_HEAD)
+    yield _batch(*((129, keys) for keys in _around(16, 64, 128)), **other, **ONE_HEAD, **CENSUS)
+    yield _batch((40, 7), (6, 90), dk=128, scores="peaked", **other) | {IF_NAMED: {"softcap": 5.0, "scales": "head"}}
+    yield _batch((21, 5), (3, 20), junk="nan", **other)
+    yield _batch((1100, 600), **other, **ONE_HEAD, **CENSUS)
+
+
 def _combined() -> Iterator[Sketch]:
     everything = {"window": 30, "softcap": 5.0, "scores": "peaked", "sinks": True, "lse": True, "scales": "head"}
     yield from (route | everything for route in (MIXED, DECODE))
@@ -321,6 +348,8 @@ GROUPS = MappingProxyType(
                 _lse,
                 _scales,
                 _noncausal,
+                _encoder,
+                _cross,
                 _combined,
                 _crossed,
                 _nan,

@@ -28,7 +28,7 @@ def make_paging(case: AttentionCase) -> Paging:
     # The table is sometimes wider than any request needs.
     spare_columns = 0 if case.pages == "ordered" else case.dk // 8 % 2 + len(counts) % 2
     table = order[-JUNK_PAGES:][draws.integers(JUNK_PAGES, len(counts), max(counts) + spare_columns)].astype(np.int32)
-    cached = [(keys - new) // size for new, keys in case.batch]
+    cached = [(keys if case.cross else keys - new) // size for new, keys in case.batch]
     donor = int(np.argmax(cached))
     starts = np.cumsum(counts) - counts
     slots, owned = [], []

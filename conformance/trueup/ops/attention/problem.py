@@ -124,6 +124,7 @@ class AttentionProblem(PooledProblem):
             **{name: tensor(getattr(options, name)) for name in ("sinks", "k_scale", "v_scale")},
             "tree_mask": tensor(self._tree_mask),
             "return_lse": case.lse,
+            **({"cross": True} if case.cross else {}),  # older ids and goldens have no such argument
         }
 
     @cached_property

@@ -53,7 +53,8 @@ def _option_mistakes(problem: AttentionProblem) -> Iterator[tuple[str, dict[str,
     if problem.case.tree:
         yield "ignores the tree mask", {"tree_mask": None}
     if not options.causal:
-        yield "ignores causal=False", {"causal": True}
+        if all(new <= keys for new, keys in problem.case.requests):
+            yield "ignores causal=False", {"causal": True}
     elif not (window or chunk or problem.case.tree):
         yield "applies no causal mask", {"causal": False}
     if cap:

@@ -28,7 +28,7 @@ class FlashInferBackend(VendorBackend):
     def __init__(self) -> None:
         self.flashinfer = import_module("flashinfer")
         self.library = f"FlashInfer {self.flashinfer.__version__}"
-        self._workspaces: dict[torch.device, Tensor] = {}  # scratch for one kernel at a time, so all plans share it
+        self._workspaces: dict[Any, Tensor] = {}  # scratch for one kernel at a time, so a stream's plans share it
         self._captured: WeakKeyDictionary[Buffers, Any] = WeakKeyDictionary()  # a graph reads its wrapper's memory
 
     def limits(self, spec: AttentionSpec, gpu: int) -> list[str]:
@@ -82,9 +82,10 @@ class FlashInferBackend(VendorBackend):
     def _wrapper(self, spec: AttentionSpec, batch: Ragged, buffers: Buffers, decoding: bool) -> Any:
         if buffers in self._captured:
             return self._captured[buffers]
-        if spec.device not in self._workspaces:
-            self._workspaces[spec.device] = torch.zeros(WORKSPACE_BYTES, dtype=torch.uint8, device=spec.device)
-        library, workspace = self.flashinfer, self._workspaces[spec.device]
+        stream = torch.get_device_module(spec.device).current_stream(spec.device)
+        if stream not in self._workspaces:
+            self._workspaces[stream] = torch.zeros(WORKSPACE_BYTES, dtype=torch.uint8, device=spec.device)
+        library, workspace = self.flashinfer, self._workspaces[stream]
         hopper, requests = base.generation(spec.device) == 9, len(batch.q_lens)
 
         def for_graph(**sizes: int) -> dict[str, Any]:
