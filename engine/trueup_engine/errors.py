@@ -29,3 +29,7 @@ class RankFailed(EngineError):
         self.detail = detail  # the rank's traceback, if there is one
         if detail:
             self.add_note(detail)
+
+
+class RanksDisagree(RankFailed):
+    """Two ranks have called different collectives."""

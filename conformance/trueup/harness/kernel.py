@@ -20,6 +20,7 @@ from trueup.ops import load_operation
 from trueup.precision import Precision, parse_precision
 from trueup.stand_in import stands_in
 from trueup_engine.backends import OWN_KERNELS
+from trueup_engine.errors import RanksDisagree
 from trueup_engine.kernels import interpreter
 
 _SAME_WIDTH = (torch.uint8, torch.int16, torch.int32, torch.int64)
@@ -42,6 +43,8 @@ def contract_errors() -> Iterator[None]:
     """Whatever the code under test raises becomes `Declined` or `Breach`."""
     try:
         yield
+    except RanksDisagree as error:
+        raise Breach("collectives", f"stops, since {error}") from None
     except BaseException as error:
         for cause in _causes(error):
             if isinstance(cause, NotImplementedError):

@@ -15,7 +15,7 @@ from typing import Any, NoReturn
 import torch
 from torch import distributed
 
-from trueup_engine.errors import BadOption, EngineError, RankFailed
+from trueup_engine.errors import BadOption, EngineError, RankFailed, RanksDisagree
 from trueup_engine.parallel.journal import END, Collective, agree, disagreement, read_journal
 from trueup_engine.parallel.member import Member, placed
 from trueup_engine.parallel.pool import GONE, RankPool
@@ -57,9 +57,9 @@ class Crew(ABC):
         if self.failure:
             raise self.failure
 
-    def fail(self, message: str, error: EngineError | None = None) -> NoReturn:
+    def fail(self, message: str, error: EngineError | None = None, kind: type[RankFailed] = RankFailed) -> NoReturn:
         """`error` is what a rank answered."""
-        self.failure = RankFailed(message, getattr(error, "detail", ""))
+        self.failure = kind(message, getattr(error, "detail", ""))
         self.failure.__cause__ = getattr(error, "cause", None)
         self.close()
         raise self.failure
@@ -71,8 +71,12 @@ class Crew(ABC):
             if isinstance(answer, EngineError):
                 raise answer
         if isinstance(answers[0], Reply) and not agree([each.calls for each in answers]):
-            self.fail(str(disagreement({rank: [*each.calls, END] for rank, each in enumerate(answers)})))
+            self.require_agreement({rank: [*each.calls, END] for rank, each in enumerate(answers)})
         return list(answers)
+
+    def require_agreement(self, journals: Mapping[int, Sequence[Collective]]) -> None:
+        if problem := disagreement(journals):
+            self.fail(problem, kind=RanksDisagree)
 
 
 def under_torchrun() -> bool:
@@ -158,8 +162,7 @@ class Children(Crew):
                 break
             if self._pool.wait(_LOOK):
                 continue
-            if problem := disagreement(self._journals()):
-                self.fail(problem)
+            self.require_agreement(self._journals())
             if time.monotonic() > deadline:
                 self.fail(f"{self._laggard(late)} within {timeout:g} s (rank_timeout)")
         self._asked.popleft()
@@ -173,7 +176,8 @@ class Children(Crew):
         self._blame(f"rank {rank} {error}", error)
 
     def _blame(self, message: str, error: EngineError | None = None) -> NoReturn:
-        self.fail(disagreement(self._journals()) or message, error)
+        self.require_agreement(self._journals())
+        self.fail(message, error)
 
     def _journals(self) -> Mapping[int, Sequence[Collective]]:
         if (task := self._asked[0]) is None:
