@@ -21,6 +21,7 @@ _REPLAYERS = MappingProxyType(
         "kernel": "trueup.replaying:replay_kernel",
         "model": "trueup.verifying.supervising:replay_model",
         "endpoint": "trueup.endpoints.judging:replay_endpoint",
+        "dump": "trueup.dumps.judging:replay_dump",
         "speculation": "trueup.speculating.checking:replay_trial",
         "changes": "trueup.changes.checking:replay_trial",
         "determinism": "trueup.determinism.checking:replay_trial",
