@@ -9,7 +9,8 @@ from safetensors.torch import load_file, save_file
 
 from trueup.tiny import write_tiny
 from trueup.tiny.drafts import add_nextn, write_eagle
-from trueup_engine import BadCheckpoint, BadOption, Draft, Engine, Unsupported
+from trueup.verifying.scripting import Script
+from trueup_engine import BadCheckpoint, BadOption, Draft, Engine, Proposer, SamplingParams, Unsupported
 from trueup_engine.families import parse_config
 from trueup_engine.speculation.growth import Growth
 from trueup_engine.speculation.heads import HeadSource
@@ -93,6 +94,72 @@ def test_ngrams_guess_a_repetition_and_stop_where_plain_decoding_does(target):
         [done] = engine.generate([PROMPT], max_tokens=60, presence_penalty=-2.0, **GREEDY)
         assert done.token_ids == plain.token_ids
         assert engine.stats().accepted > 10
+
+
+@pytest.mark.parametrize(("graphs", "branches"), [(False, 3), (True, 1)])
+def test_requests_end_and_are_scored_within_a_draft_as_without_one(tmp_path, graphs, branches):
+    def news(done):
+        scores = [each.logprob for each in done.prompt_logprobs or ()]
+        numbers = [*done.logprobs, *scores, *(value for top in done.top_logprobs for value in top.values())]
+        return (done.token_ids, done.text, done.finish_reason, [*map(list, done.top_logprobs)]), numbers
+
+    folder = write_tiny("qwen2", tmp_path, max_position_embeddings=46)
+    prompts, sampled = [[first, *PROMPT] for first in range(6)], SamplingParams(11, 1.0, seed=1, ignore_eos=True)
+    with Engine(folder, "cpu") as engine:
+        first, second = engine.generate(prompts[:2], sampled)
+        changes = (
+            {"stop_token_ids": [first.token_ids[7]]},
+            {"stop": [second.text[len(second.text) // 2 :][:2]]},
+            {"max_tokens": 13},  # up to the context's end
+            {"top_logprobs": 3, "prompt_logprobs": True},
+            {"frequency_penalty": -1.5, "repetition_penalty": 1.2, "top_k": 5},
+            {"max_tokens": 3},
+        )
+        params = [sampled.updated(each) for each in changes]
+        plain = engine.generate(prompts, params)
+    assert [each.finish_reason for each in plain[:3]] == ["stop", "stop", "length"]
+    options = {"draft_tokens": 6, "draft_branches": branches, "graphs": graphs, "page_size": 4, "pool_tokens": 124}
+    with Engine(folder, "cpu", speculate="ngram", **options) as engine:
+        whole = [first, second, *plain[2:]]  # so that guesses go on past a stop
+        Script(engine, branches, {tuple(each.prompt_token_ids): each.token_ids for each in whole})
+        engine.overlap = graphs
+        for done, expected in zip(engine.generate(prompts, params), plain, strict=True):
+            assert news(done)[0] == news(expected)[0]
+            assert news(done)[1] == pytest.approx(news(expected)[1], abs=1e-4)
+        engine.check_integrity()
+        assert engine.stats().accepted > 10
+
+
+class Always(Proposer):
+    def __init__(self, *guess):
+        self.draft = Draft.of(guess)
+
+    def propose(self, request):
+        return self.draft
+
+
+@pytest.mark.parametrize("family", ["qwen2", "qwen3_next"])
+def test_a_guess_that_overflows_changes_nothing(tmp_path, family):
+    prompts = [PROMPT[:13], PROMPT[5:11]]
+    with Engine(write_tiny(family, tmp_path), "cpu", page_size=4, speculate=(proposer := Always())) as engine:
+        plain = [each.token_ids for each in engine.generate(prompts, max_tokens=8, **GREEDY)]
+        model = engine.runner.model
+        model.embedding = model.embedding.index_fill(0, torch.tensor([258]), torch.nan)
+        proposer.draft = Draft.of([plain[0][1], 258, 7])
+        done = engine.generate(prompts, max_tokens=8, **GREEDY)
+        assert [(each.token_ids, each.preemptions) for each in done] == [(each, 1) for each in plain]
+        engine.check_integrity()
+
+
+def test_a_draft_is_cut_to_the_free_state_slots(tmp_path):
+    with Engine(write_tiny("qwen3_next", tmp_path), "cpu", state_slots=4, speculate=Always(1, 2, 3, 4)) as engine:
+        engine.submit(PROMPT[:5], max_tokens=20, **GREEDY)
+        engine.step()
+        engine.step()
+        assert engine.stats().proposed == 2
+        engine.submit(PROMPT[5:9], max_tokens=1)
+        engine.step()
+        assert not engine.stats().waiting
 
 
 def test_a_tree_keeps_its_likeliest_paths():

@@ -2,7 +2,9 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -64,10 +66,25 @@ def _only_draws(request: Request, computed: int) -> bool:
     return computed == len(request.tokens) and request.max_tokens > 0 and not (filtered or extras)
 
 
-def _waiter(step: Step, download: Download) -> Callable[[], tuple[list[Outcome], set[int]]]:
-    def wait() -> tuple[list[Outcome], set[int]]:
+@dataclass(slots=True)
+class _Drawn(Sequence[Outcome]):
+    """Outcomes that are made when they are read, since most nodes of a draft never are."""
+
+    tokens: list[float]
+    logprobs: list[float]
+
+    def __len__(self) -> int:
+        return len(self.tokens)
+
+    def __getitem__(self, index: int | slice) -> Any:
+        if isinstance(index, slice):
+            return _Drawn(self.tokens[index], self.logprobs[index])
+        return Outcome(Scored(int(self.tokens[index]), self.logprobs[index], {}))
+
+
+def _waiter(step: Step, download: Download) -> Callable[[], tuple[Sequence[Outcome], set[int]]]:
+    def wait() -> tuple[Sequence[Outcome], set[int]]:
         tokens, logprobs, marks = (values[: step.rows] for values in download.lists()[0])
-        outcomes = [Outcome(Scored(int(token), logprob, {})) for token, logprob in zip(tokens, logprobs, strict=True)]
-        return outcomes, overflowed(step, marks)
+        return _Drawn(tokens, logprobs), overflowed(step, marks)
 
     return wait

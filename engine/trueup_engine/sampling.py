@@ -22,7 +22,7 @@ class Reading(NamedTuple):
     """Work that is queued on the device."""
 
     tokens: Tensor | None  # there, for the requests that draw one
-    wait: Callable[[], tuple[list[Outcome], set[int]]]  # one outcome per request, and the ids of those that overflowed
+    wait: Callable[[], tuple[Sequence[Outcome], set[int]]]  # one for each request, and the ids that overflowed
 
 
 def read_out(logits: Tensor, hidden: Tensor, step: Step, requests: Sequence[Request], ops: Ops) -> Reading:

@@ -2,18 +2,17 @@
 
 from collections import OrderedDict
 from collections.abc import Callable, Container, Sequence
-from dataclasses import replace
-from itertools import islice, repeat
+from itertools import repeat
 from typing import NamedTuple
 
 import numpy as np
 
 from trueup_engine.cache.manager import CacheManager, Lease
-from trueup_engine.cache.pages import JUNK_PAGE, PADDING_PAGE
+from trueup_engine.cache.pages import PADDING_PAGE
 from trueup_engine.request import Outcome, Request, Update
 from trueup_engine.speculation.drafts import NO_DRAFT, Draft
 from trueup_engine.speculation.speculator import Speculator
-from trueup_engine.step import Step, last_indices
+from trueup_engine.step import Step, last_indices, page_table
 
 MOST_LOGIT_ROWS = 1024  # a row is as long as the vocabulary, so scoring long prompts is spread over steps
 
@@ -62,13 +61,15 @@ class Scheduler:
 
     def preempt(self) -> int:
         """The youngest running request gives up its pages, and is first in line again."""
-        youngest, lease = self.running.popitem()
-        self.cache.close(lease)
-        self.waiting[youngest] = self.requests[youngest]
-        self.waiting.move_to_end(youngest, last=False)
-        self.requests[youngest].preemptions += 1
-        self.preemptions += 1
+        self._set_back(youngest := next(reversed(self.running)))
         return youngest
+
+    def _set_back(self, request_id: int) -> None:
+        self.cache.close(self.running.pop(request_id))
+        self.waiting[request_id] = self.requests[request_id]
+        self.waiting.move_to_end(request_id, last=False)
+        self.requests[request_id].preemptions += 1
+        self.preemptions += 1
 
     def schedule(self, flying: Container[int] = (), most_requests: int | None = None, *, drafts: bool = True) -> Step:
         """Reserve pages for the next step. If that step is never committed, the next call offers its work again.
@@ -121,21 +122,26 @@ class Scheduler:
 
     def commit(self, step: Step, outcomes: Sequence[Outcome]) -> list[Update]:
         """`outcomes` has one for each request, or for each node of its draft."""
-        updates, remaining, end = [], iter(outcomes), 0
+        updates: list[Update] = []
+        end = nodes = 0
         self.committed, self.committed_rows = [], step.rows
         for request_id, count, draft in zip(
             step.request_ids, step.q_lens.tolist(), step.drafts or repeat(NO_DRAFT), strict=False
         ):
-            own, first, end = list(islice(remaining, len(draft.tokens) + 1)), end, end + count
+            root, nodes, first, end = nodes, nodes + len(draft.tokens) + 1, end, end + count
             if (lease := self.running.get(request_id)) is None:  # aborted in flight
                 continue
             request, start = self.requests[request_id], lease.computed
             kept: Sequence[int] = range(count)
-            if self.speculator and draft:
+            if self.speculator and draft.tokens:
+                own = outcomes[root:nodes]
+                if lease.spoiled and self.speculator.discards(request, own):
+                    self._set_back(request_id)  # its spoiled pages are cleared once it lets go of them
+                    continue
                 news, kept = self.speculator.commit(self.cache, request, lease, draft, own)
                 updates += news
             else:
-                updates += filter(None, [request.accept(own[0], start + count)])
+                updates += filter(None, [request.accept(outcomes[root], start + count)])
                 self.cache.advance(lease, count)
             if self.cache.lookahead:
                 self.committed.append(Committed(request, lease, start, [first + row for row in kept]))
@@ -147,12 +153,12 @@ class Scheduler:
 
     def _with_drafts(self, work: list[tuple[int, Lease, int, int]], speculator: Speculator, rows: int) -> Step:
         pairs = [(self.requests[request_id], lease) for request_id, lease, *_ in work]
-        if not any(drafts := speculator.drafts(self.cache, pairs, rows)):
+        drafts = speculator.drafts(self.cache, pairs, rows)
+        if not any(added := [len(draft.tokens) for draft in drafts]):
             return self._build(work)
-        added = zip(work, map(len, drafts), strict=True)
-        step = self._build([(key, lease, count + n, scored + n) for (key, lease, count, scored), n in added], 0, drafts)
+        work = [(key, lease, count + n, scored + n) for (key, lease, count, scored), n in zip(work, added, strict=True)]
         branches = speculator.trees and all(len(lease.tokens) - lease.computed == 1 for _, lease in pairs)
-        return replace(step, drafts=tuple(drafts), draft_nodes=speculator.tokens + 1, branches=branches)
+        return self._build(work, 0, tuple(drafts), speculator.tokens + 1, branches)
 
     def _admit(self) -> int | None:
         if not self.waiting or len(self.running) >= self.max_requests:
@@ -184,7 +190,12 @@ class Scheduler:
         return media and media.within(int(end - count), int(end))
 
     def _build(
-        self, work: list[tuple[int, Lease, int, int]], uncommitted: int = 0, drafts: Sequence[Draft] = ()
+        self,
+        work: list[tuple[int, Lease, int, int]],
+        uncommitted: int = 0,
+        drafts: tuple[Draft, ...] = (),
+        draft_nodes: int = 1,
+        branches: bool = False,
     ) -> Step:
         request_ids, leases, counts, scored = zip(*work, strict=True) if work else ((), (), (), ())
         q_lens = np.array(counts, np.int32)
@@ -194,17 +205,13 @@ class Scheduler:
         for lease, count, draft in zip(leases, counts, drafts or repeat(NO_DRAFT), strict=False):
             tokens += lease.tokens[lease.computed : lease.computed + count]
             if draft.tokens:
-                if not draft.is_chain:
+                if branches and not draft.is_chain:
                     positions[len(tokens) - 1 :][:count] = np.add(draft.depths, lease.computed)
                 tokens += draft.tokens
-        max_pages = max((len(lease.tables[0]) for lease in leases), default=1)
-        tables = {}
-        for group in self.cache.groups:
-            table = tables[group.retention] = np.full((len(work), max_pages), JUNK_PAGE, np.int32)
-            for row, lease in enumerate(leases):
-                pages = lease.tables[group.index]
-                table[row, : len(pages)] = pages
-        width = 2 + (self.speculator.tokens if drafts and self.speculator else 0)
+        tables = {
+            group.retention: page_table([lease.tables[group.index] for lease in leases]) for group in self.cache.groups
+        }
+        width = 1 + draft_nodes
         states = [
             (lease.states.slots + [PADDING_PAGE] * width)[uncommitted:][:width] for lease in leases if lease.states
         ]
@@ -221,4 +228,7 @@ class Scheduler:
             adapters=adapters if max(adapters, default=-1) >= 0 else (),
             media=tuple(map(self._media, request_ids, q_lens, kv_lens)) if self.media else (),
             state_slots=np.array(states, np.int32).reshape(-1, width) if self.cache.states else None,
+            drafts=drafts,
+            draft_nodes=draft_nodes,
+            branches=branches,
         )

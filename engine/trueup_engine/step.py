@@ -1,6 +1,7 @@
 """One ragged batch, on the host. Prefill, decode and idle are shapes of it, not modes."""
 
-from collections.abc import Mapping
+from array import array
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import compress
@@ -40,7 +41,7 @@ class Step:
     def rows(self) -> int:
         return len(self.token_ids)
 
-    @property
+    @cached_property
     def longest_query(self) -> int:
         return max(self.q_lens.tolist(), default=0)
 
@@ -149,6 +150,15 @@ class Step:
             drafts=tuple(compress(self.drafts, kept)),
             sources=None if self.sources is None else self.sources[rows],
         )
+
+
+def page_table(rows: Sequence["array[int]"]) -> np.ndarray:
+    """int32 [requests, the most pages]."""
+    width = max(map(len, rows), default=1)
+    table = array("i", [JUNK_PAGE]) * (len(rows) * width)
+    for index, pages in enumerate(rows):
+        table[index * width : index * width + len(pages)] = pages
+    return np.frombuffer(table, np.int32).reshape(len(rows), width)
 
 
 def last_indices(ends: np.ndarray, counts: np.ndarray) -> np.ndarray:

@@ -13,13 +13,12 @@ import numpy as np
 from torch import Tensor
 
 from trueup_engine.cache.manager import Lease
-from trueup_engine.cache.pages import JUNK_PAGE
 from trueup_engine.request import Request
 from trueup_engine.scheduler import Committed, Scheduler
 from trueup_engine.spec import Retention
 from trueup_engine.speculation.drafts import NO_DRAFT, Draft, Proposer
 from trueup_engine.speculation.growth import Growth, Path
-from trueup_engine.step import Step
+from trueup_engine.step import Step, page_table
 
 
 class Level(NamedTuple):
@@ -100,12 +99,9 @@ class Drafter(Proposer):
         """A row that holds token i has position and slot i - 1."""
         trees = bool(level) and self._branches > 1
         group = next(each.index for each in lane.cache.groups if each.retention == Retention())
-        tables = [work.lease.tables[group] for work in works]
-        table = np.full((len(works), max(map(len, tables), default=1)), JUNK_PAGE, np.int32)
         positions: list[int] = []
         kv_lens = []
-        for row, (work, pages) in enumerate(zip(works, tables, strict=True)):
-            table[row, : len(pages)] = pages
+        for work in works:
             kv_lens.append(end := work.known - 1 + (len(work.tree) if trees else level))
             depths = work.tree.depths if trees else None
             positions += [work.known - 2 + each for each in depths] if depths else range(end - len(work.tokens), end)
@@ -116,7 +112,7 @@ class Drafter(Proposer):
             q_lens=np.array([len(work.tokens) for work in works], np.int32),
             kv_lens=np.array(kv_lens, np.int32),
             logit_counts=np.array([len(work.paths) for work in works], np.int32),
-            page_tables={Retention(): table},
+            page_tables={Retention(): page_table([work.lease.tables[group] for work in works])},
             page_size=lane.cache.page_size,
             drafts=tuple(work.tree for work in works) if trees else (),
             draft_nodes=self._tokens + 1 if trees else 1,

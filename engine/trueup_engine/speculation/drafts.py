@@ -47,11 +47,13 @@ class Draft:
 
     @property
     def is_chain(self) -> bool:
-        return self.parents == tuple(range(len(self)))
+        return _is_chain(self.parents)
 
     def child(self, node: int, token: int) -> int | None:
-        edges = zip(self.parents, self.tokens, strict=True)
-        return next((child for child, edge in enumerate(edges, 1) if edge == (node, token)), None)
+        for index in range(node, len(self.tokens)):
+            if self.tokens[index] == token and self.parents[index] == node:
+                return index + 1
+        return None
 
     def mask(self) -> np.ndarray:
         """bool [nodes, nodes]: each sees its path."""
@@ -59,7 +61,7 @@ class Draft:
 
     def cut(self, count: int, depth: int) -> "Draft":
         """The first `count` tokens among those no deeper than `depth`."""
-        if len(self) <= min(count, depth):
+        if depth >= len(self.tokens) <= count:
             return self
         return self._only([node for node, level in enumerate(self.depths) if 0 < level <= depth][: max(count, 0)])
 
@@ -73,6 +75,11 @@ class Draft:
         renumbered = {node: index for index, node in enumerate([0, *nodes])}
         kept = list(renumbered)[1:]
         return Draft(tuple(self.tokens[n - 1] for n in kept), tuple(renumbered[self.parents[n - 1]] for n in kept))
+
+
+@lru_cache(maxsize=1024)
+def _is_chain(parents: tuple[int, ...]) -> bool:
+    return parents == tuple(range(len(parents)))
 
 
 @lru_cache(maxsize=1024)

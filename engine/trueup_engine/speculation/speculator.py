@@ -6,10 +6,12 @@ its probability, and otherwise the token comes from the rest. The distribution i
 seed, are the very tokens. One process accepts, so ranks cannot differ.
 """
 
+import math
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
+from weakref import WeakSet
 
 import numpy as np
 
@@ -29,29 +31,37 @@ class Speculator:
     vocab_size: int
     proposed: int = 0
     accepted: int = 0
+    _overflowed: WeakSet[Request] = field(default_factory=WeakSet)  # these get no more drafts
 
     def drafts(self, cache: CacheManager, work: Sequence[tuple[Request, Lease]], rows: int) -> list[Draft]:
         """One for each request of a step, within `rows` more rows and the pages that are free. Nobody gives way."""
         decoding = [lease.computed + 1 == len(request.tokens) for request, lease in work]
         if not all(decoding) and cache.states:  # recurrent layers run a draft node by node
             return [NO_DRAFT] * len(work)
-        drafts = []
+        drafts, barred = [], set(self._overflowed)
+        may_branch = self.trees and all(decoding)  # a mask for a prompt's rows would be huge
         for (request, lease), decodes in zip(work, decoding, strict=True):
-            draft = self._proposal(request, rows) if decodes and request.wanted_from <= lease.computed else NO_DRAFT
-            if not (draft.is_chain or (self.trees and all(decoding))):  # a mask for a prompt's rows would be huge
-                draft = draft.first_branch()
-            if draft:
-                draft = draft.cut(cache.reserve(lease, len(draft) + 1, steps=len(draft) + 1) - 1, len(draft))
+            drafting = decodes and request.wanted_from <= lease.computed and request not in barred
+            draft = self._proposal(request, rows) if drafting else NO_DRAFT
+            if draft.tokens:
+                draft = _fitted(draft if may_branch or draft.is_chain else draft.first_branch(), cache, lease)
+                rows -= len(draft.tokens)
             drafts.append(draft)
-            rows -= len(draft)
         return drafts
 
     def _proposal(self, request: Request, rows: int) -> Draft:
         owed = request.prompt_length + request.max_tokens - len(request.tokens)
         draft = self.proposer.propose(request).cut(min(self.tokens, rows), owed - 1) if owed > 1 else NO_DRAFT
-        if draft.tokens and not 0 <= min(draft.tokens) <= max(draft.tokens) < self.vocab_size:
-            raise BadRequest(f"the proposer guessed {draft.tokens}, outside a vocabulary of {self.vocab_size}")
+        for token in draft.tokens:
+            if not 0 <= token < self.vocab_size:
+                raise BadRequest(f"the proposer guessed {draft.tokens}, outside a vocabulary of {self.vocab_size}")
         return draft
+
+    def discards(self, request: Request, outcomes: Sequence[Outcome]) -> bool:
+        """Whether a node overflowed. Its NaN may have reached all others, so only a step without a draft can tell."""
+        if lost := any(each.sampled and math.isnan(each.sampled.logprob) for each in outcomes):
+            self._overflowed.add(request)
+        return lost
 
     def commit(
         self, cache: CacheManager, request: Request, lease: Lease, draft: Draft, outcomes: Sequence[Outcome]
@@ -66,9 +76,18 @@ class Speculator:
                 break
             path.append(child)
         cache.keep(lease, path)
-        self.proposed, self.accepted = self.proposed + len(draft), self.accepted + len(path) - 1
+        self.proposed += len(draft.tokens)
+        self.accepted += len(path) - 1
         self.proposer.verified(request, len(path) - 1)
         return updates, path
+
+
+def _fitted(draft: Draft, cache: CacheManager, lease: Lease) -> Draft:
+    """As much of it as there is room for, which is then reserved."""
+    nodes = len(draft.tokens) + 1
+    if cache.states and lease.states:
+        nodes = min(nodes, len(lease.states.slots) - 1 + cache.states.available)
+    return draft.cut(cache.reserve(lease, nodes, nodes) - 1, nodes) if nodes > 1 else NO_DRAFT
 
 
 class _Node(NamedTuple):
@@ -91,8 +110,7 @@ def by_node(step: Step, requests: Sequence[Request]) -> tuple[Step, Sequence[Req
         views.append(request)
         shared, known = (request.params, request.seed, request.prompt_length, request.max_tokens), len(request.tokens)
         for path in draft.paths[1:]:
-            counts = request.counts
-            if counts:
+            if counts := request.counts:
                 (counts := counts.copy()).update(draft.tokens[node - 1] for node in path[1:])
             views.append(_Node(*shared, range(known + len(path) - 1), counts))
     guesses = np.array([len(draft.tokens) for draft in step.drafts], np.int32)
