@@ -13,8 +13,10 @@ import statistics
 import tempfile
 import time
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from generation import QWEN3_SHAPE, SMOL, random_prompts, write_qwen3_shape
@@ -110,20 +112,22 @@ def steps(folder: str, device: str, batches: Sequence[int]) -> None:
     with Engine(folder, device, "bf16", pool_tokens=max(batches) * 2 * CONTEXT, **options) as engine:
         for batch in batches:
             prompts, seconds, firsts = random_prompts(random.Random(0), [CONTEXT] * batch), [], []
-            for draft, overlap in ((Draft.of(), True), (Draft.of(), False), (Draft.of([1, 2, 3]), True)):
-                proposer.draft, engine.overlap = draft, overlap
-                median, outputs = step_seconds(engine, prompts)
+            for draft, ahead in ((Draft.of(), True), (Draft.of(), False), (Draft.of([1, 2, 3]), True)):
+                proposer.draft = draft
+                # `engine.overlap = False` would also take the sampler out of its graph, and so flatter the verify step.
+                with nullcontext() if ahead else patch.object(engine.scheduler, "foresee", lambda _: None):
+                    median, outputs = step_seconds(engine, prompts)
                 seconds.append(median)
                 firsts.append([each[:2] for each in outputs])
+            decode, alone, verify = (1e6 * each for each in seconds)
+            print(
+                f"{batch} requests: verify {verify:.0f} µs; decode {decode:.0f} µs ({verify / decode:.2f}x), or"
+                f" {alone:.0f} µs without its head start ({verify / alone:.2f}x)",
+                flush=True,
+            )
             # Random weights have many near-ties, so only most requests need agree.
             if batch > 4 and 2 * sum(one == other for one, other in zip(firsts[0], firsts[2], strict=True)) < batch:
                 raise SystemExit("most requests draw other tokens than without drafts")
-            ahead, alone, verify = (1e6 * each for each in seconds)
-            print(
-                f"{batch} requests: verify {verify:.0f} µs; decode {alone:.0f} µs ({verify / alone:.2f}x), or"
-                f" {ahead:.0f} µs with a head start ({verify / ahead:.2f}x)",
-                flush=True,
-            )
 
 
 def main() -> None:
