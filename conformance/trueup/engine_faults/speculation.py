@@ -23,7 +23,7 @@ from trueup.verifying.plan import Plan
 from trueup_engine import Draft, Engine
 from trueup_engine.cache.states import ZEROS
 from trueup_engine.parallel.stage import Stage
-from trueup_engine.request import Outcome, Scored
+from trueup_engine.request import Outcome, Request, Scored
 from trueup_engine.speculation.drafter import Level
 from trueup_engine.speculation.speculator import _Node, by_node
 from trueup_engine.step import Step, last_indices
@@ -152,17 +152,33 @@ def _likeliest_if_guessed(draft: Draft, node: int, drawn: Scored) -> int:
     return likeliest if draft.child(node, likeliest := next(iter(drawn.top))) else drawn.token_id
 
 
-def _one_seed(engine: Any) -> None:
+def _with_nodes(edit: Callable[[_Node, Request], _Node]) -> Plant:
+    """`edit` changes what the sampler reads of a guessed node, given its request."""
+
     def read_out(real: Callable[..., Any], step: Step, hidden: Tensor, requests: Any, *others: Any) -> Any:
         nodes, views = by_node(step, requests)
-        first = {each.seed: len(each.tokens) - each.prompt_length for each in requests}
-        same = [
-            each._replace(prompt_length=len(each.tokens) - first[each.seed]) if isinstance(each, _Node) else each
-            for each in list[Any](views)
-        ]
-        return real(replace(nodes, drafts=()), hidden, same, *others)
+        owners = {each.seed: each for each in requests}
+        edited = [edit(each, owners[each.seed]) if isinstance(each, _Node) else each for each in list[Any](views)]
+        return real(replace(nodes, drafts=()), hidden, edited, *others)
 
-    _wrap(engine._loop, "_read_out", read_out)
+    return lambda engine: _wrap(engine._loop, "_read_out", read_out)
+
+
+def _one_seed(node: _Node, request: Request) -> _Node:
+    return node._replace(prompt_length=request.prompt_length + len(node.tokens) - len(request.tokens))
+
+
+class _AnyParent(Draft):
+    def child(self, node: int, token: int) -> int | None:
+        return self.tokens.index(token, node) + 1 if token in self.tokens[node:] else None
+
+
+def _any_parent(engine: Any) -> None:
+    def commit(real: Callable[..., Any], *arguments: Any) -> Any:
+        *others, draft, outcomes = arguments
+        return real(*others, _AnyParent(draft.tokens, draft.parents), outcomes)
+
+    _wrap(engine.speculator, "commit", commit)
 
 
 class SplitByRequests(Stage):
@@ -243,7 +259,12 @@ SPECULATION_FAULTS = (
     SpeculationFault("likeliest-guess-always-holds", _BIASED, "a guess is accepted whenever greedy decoding would",
                      "biased", _SAMPLES, _with_outcomes(_likeliest_if_guessed)),
     SpeculationFault("one-seed-for-a-draft", _BIASED, "all nodes of a draft draw the same random numbers",
-                     "biased", _SAMPLES, _one_seed),
+                     "biased", _SAMPLES, _with_nodes(_one_seed)),
+    SpeculationFault("penalty-without-guesses", _BIASED, "a node's penalties leave out the guesses before it",
+                     "a penalty is biased", _SAMPLES,
+                     _with_nodes(lambda node, request: node._replace(counts=request.counts))),
+    SpeculationFault("guess-of-another-branch", _BIASED, "a drawn token is matched with a guess under another parent",
+                     "biased", _SAMPLES, _any_parent),
     SpeculationFault("verify-split-by-requests", "Overlap split", "the second half starts at its first request's index",
                      "embedding", _plan("llama", layout="tp=2,overlap=on"), stage=SplitByRequests),
     SpeculationFault("draft-gathers-padded-count", "Padding or idle rows leak",
@@ -252,7 +273,7 @@ SPECULATION_FAULTS = (
     SpeculationFault("ranks-accept-differently", "Ranks disagree", "one rank keeps the keys of the first branch",
                      "attention, on rank 1", _plan("llama", layout="tp=2"), stage=SecondRankKeepsFirstBranch),
     SpeculationFault("npu-replay-without-drafts", "Stale graph buffers", "a replay's KV lengths leave out the guesses",
-                     "not finite", Trial("greedy", backend="ascend", dtype="bf16", size=10),
+                     "(decoded)", Trial("greedy", backend="ascend", dtype="bf16", size=10),
                      options=_npu_without_drafts),
 )
 # fmt: on

@@ -21,10 +21,11 @@ from trueup.verifying.driving import Driver
 from trueup.verifying.plan import Plan
 from trueup_engine import Draft, Engine, Proposer, SamplingParams
 from trueup_engine.request import Request
-from trueup_reference import load_model
+from trueup_reference import Model, load_model
 
 FALSE_ALARMS = 1e-6
 VOCABULARY, LENGTH, TEMPERATURE = 4, 3, 2.0
+PENALTY = 2.0  # for frequency, in a second sample: a node must count the guesses before it
 _PROMPT = [1]
 _CASE = "distribution"
 
@@ -42,31 +43,41 @@ def check(trial: Trial, folder: Path, make_engine: Callable[..., Engine]) -> Ite
     options = {"speculate": _Poor(), "draft_tokens": 5, "draft_branches": trial.branches, "step_tokens": 1024}
     with driver.open(trial.dtype, None, **options, max_requests=128, pool_tokens=128 * driver.page_size) as engine:
         seeds = range(trial.seed % 2**32 * trial.size, (trial.seed % 2**32 + 1) * trial.size)
-        params = [SamplingParams(max_tokens=LENGTH, temperature=TEMPERATURE, ignore_eos=True, seed=n) for n in seeds]
-        outputs = [tuple(each.token_ids) for each in engine.generate([_PROMPT] * trial.size, params)]
+        samples = {0.0: _sample(engine, seeds, 0.0), PENALTY: _sample(engine, seeds, PENALTY)}
         stats = engine.stats()
-    counts = Counter(output[:length] for output in outputs for length in range(1, LENGTH + 1))
-    chances = _chances(folder)
-    limit = math.log(2 * len(chances) / FALSE_ALARMS)
-    used = {start: trial.size * _divergence(counts[start] / trial.size, p) / limit for start, p in chances.items()}
-    worst, findings = max(used, key=used.__getitem__), []
-    if used[worst] > 1:
-        findings.append(
-            f"Sampling with drafts is biased: {counts[worst] / trial.size:.1%} of {trial.size:,} outputs begin with "
-            f"{list(worst)}, where the model gives that {chances[worst]:.1%}."
-        )
+    model, findings, most_used = load_model(folder), [], 0.0
+    for penalty, outputs in samples.items():
+        counts, size = Counter(each[:length] for each in outputs for length in range(1, LENGTH + 1)), len(outputs)
+        chances = _chances(model, penalty)
+        limit = math.log(2 * len(samples) * len(chances) / FALSE_ALARMS)
+        used = {start: size * _divergence(counts[start] / size, p) / limit for start, p in chances.items()}
+        worst = max(used, key=used.__getitem__)
+        most_used = max(most_used, used[worst])
+        if used[worst] > 1:
+            findings.append(
+                f"Sampling with drafts{' and a penalty' * bool(penalty)} is biased: {counts[worst] / size:.1%} of "
+                f"{size:,} outputs begin with {list(worst)}, where the model gives that {chances[worst]:.1%}."
+            )
     if not 0 < stats.accepted < stats.proposed:
         findings.append(f"{stats.accepted} of {stats.proposed} poor guesses were accepted.")
-    note = f"{trial.size:,} samples, {stats.accepted:,} of {stats.proposed:,} guesses accepted; an honest engine fails"
-    records = [Record(_CASE, "fail" if findings else "pass", used[worst])]
+    count = sum(map(len, samples.values()))
+    note = f"{count:,} samples, {stats.accepted:,} of {stats.proposed:,} guesses accepted; an honest engine fails"
+    records = [Record(_CASE, "fail" if findings else "pass", most_used)]
     yield records, [Finding(each, case=_CASE) for each in findings], f"{note} with a chance below {FALSE_ALARMS:g}"
 
 
-def _chances(folder: Path) -> dict[tuple[int, ...], float]:
+def _sample(engine: Engine, seeds: range, penalty: float) -> list[tuple[int, ...]]:
+    params = [SamplingParams(LENGTH, TEMPERATURE, frequency_penalty=penalty, ignore_eos=True, seed=n) for n in seeds]
+    return [tuple(each.token_ids) for each in engine.generate([_PROMPT] * len(seeds), params)]
+
+
+def _chances(model: Model, penalty: float) -> dict[tuple[int, ...], float]:
     stems = list(product(range(VOCABULARY), repeat=LENGTH - 1))
     chances: dict[tuple[int, ...], float] = {}
-    for stem, logits in zip(stems, load_model(folder).logits_of_each([[*_PROMPT, *s] for s in stems]), strict=True):
-        for length, weights in enumerate(np.exp(logits / TEMPERATURE)):
+    for stem, logits in zip(stems, model.logits_of_each([[*_PROMPT, *s] for s in stems]), strict=True):
+        for length, row in enumerate(logits):
+            repeats = np.array([stem[:length].count(token) for token in range(VOCABULARY)])
+            weights = np.exp((row - penalty * repeats) / TEMPERATURE)
             for token, share in enumerate(weights / weights.sum()):
                 chances[(*stem[:length], token)] = chances.get(stem[:length], 1.0) * float(share)
     return chances
