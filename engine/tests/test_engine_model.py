@@ -135,7 +135,7 @@ def test_a_plan_that_keeps_host_lengths_goes_stale_without_a_gpu(tiny, prompts, 
 def test_steps_of_several_tokens_per_request_are_padded_too(tiny, prompts, worst_error):
     with Engine(tiny["qwen2"], "cpu", graphs=True, graph_tokens=4, step_tokens=4) as engine:
         assert worst_error(tiny["qwen2"], engine.generate(prompts(11, 2), **KEEP)) < ROUNDING
-        assert (8, 2, 16) in [key[:3] for key in engine.replay.buckets]
+        assert {(4, 1, 16), (8, 3, 16)} <= {key[:3] for key in engine.replay.buckets}
 
 
 def test_a_replaced_linear_gets_plain_weights(tiny, prompts, worst_error):

@@ -73,14 +73,19 @@ class Replay:
     def shape(self, steps: Sequence[Step]) -> tuple[int, int, int] | None:
         """Rows, requests and pages that hold any of these steps, if all can be replayed.
 
-        With several tokens each, a padding request is kept to own the padding rows, of which there is at least one.
+        With several tokens each, a padding request is kept to own the padding rows, if there are any. It costs a row
+        only where one step is full and another is not: kernels are tuned for round numbers of rows.
         """
         longest = max(step.longest_query for step in steps)
         if longest > self.most_tokens or any(step.eager for step in steps):
             return None
         pages = max(table.shape[1] for step in steps for table in step.page_tables.values())
         requests, width = bucket_of(max(len(step.q_lens) for step in steps), pages)
-        return (requests * self.most_tokens + 1, requests + 1, width) if longest > 1 else (requests, requests, width)
+        if longest <= 1:
+            return requests, requests, width
+        rows = requests * self.most_tokens
+        full = [step.rows == rows for step in steps]
+        return (rows, requests, width) if all(full) else (rows + any(full), requests + 1, width)
 
     def run(self, steps: Sequence[Step], forward: Forward, token_ids: Tensor | None = None, *, traced: bool) -> Tensor:
         """For steps that are padded to one shape. Besides their passes, `forward` reads only what that shape fixes."""

@@ -47,7 +47,7 @@ class Task:
 
 @dataclass
 class Reply:
-    outcomes: list[Outcome] | None = None  # from the one rank of each lane that samples
+    outcomes: Sequence[Outcome] | None = None  # from the one rank of each lane that samples
     guesses: Guesses | None = None  # likewise
     overflowed: set[int] = field(default_factory=set)
     records: list[OpRecord] = field(default_factory=list)
