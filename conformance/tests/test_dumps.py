@@ -11,6 +11,7 @@ import trueup
 from trueup.cli import build_app
 from trueup.draws import Draws
 from trueup.errors import CannotRun
+from trueup.reproducers import read_reproducer, replay
 from trueup.tiny import write_tiny
 
 transformers = pytest.importorskip("transformers")
@@ -95,6 +96,36 @@ def test_the_layers_results_alone_locate_a_fault_among_unknown_choices(tmp_path)
     assert result.findings[0].case == "model.layers.1"
 
 
+def test_a_right_embedding_alone_makes_no_pass(tmp_path):
+    tensors = load_file(recorded(tmp_path, load(write_tiny("qwen3_moe", tmp_path), torch.bfloat16)))
+    kept = {name: tensors[name].clone() for name in ("input_ids", "model.embed_tokens")}
+    floats = {"model.layers.0.mlp.gate:choice": tensors["model.layers.0.mlp.gate:choice"].bfloat16()}
+    save_file(kept | floats | {"lm_head": -tensors["lm_head"][-1:]}, tmp_path / "junk")
+    result = trueup.compare(tmp_path, tmp_path / "junk")
+    assert result.verdict == "unsupported", result
+    assert any(note.startswith("not judged") and "gate:choice" in note for note in result.notes)
+
+
+def test_other_weights_and_widened_values_are_named(tmp_path):
+    dump = recorded(tmp_path, load(write_tiny("llama", tmp_path), torch.bfloat16))
+    assert "other weights" in trueup.compare(write_tiny("llama", tmp_path / "other", 1), dump).findings[0].summary
+    wide = {name: each.float() for name, each in load_file(dump).items()} | {"input_ids": IDS}
+    save_file(wide, tmp_path / "wide")
+    assert "say --dtype bf16" in trueup.compare(tmp_path, tmp_path / "wide").findings[0].summary
+
+
+def test_the_reproducer_fails_until_the_dump_is_right(tmp_path, monkeypatch):
+    model = load(write_tiny("llama", tmp_path))
+    model.lm_head.weight.neg_()
+    with monkeypatch.context() as patch:
+        patch.chdir(recorded(tmp_path, model).parent)
+        assert CliRunner().invoke(build_app(), ["compare", ".", "dump.safetensors"]).exit_code == 1
+    [script] = (tmp_path / "trueup-failures").iterdir()
+    assert replay(read_reproducer(script)) == 1
+    recorded(tmp_path, load(tmp_path))
+    assert replay(read_reproducer(script)) == 0
+
+
 def as_sglang(folder, tensors, late_logits=False, ranks=1):
     """A warm-up, a prompt and two decoding steps, under the names of SGLang's fused modules."""
     for rank in range(ranks):
@@ -135,7 +166,7 @@ def test_sglangs_folder_is_read(tmp_path, late_logits, ranks):
     assert (honest.verdict, honest.records[-1].case) == ("pass", "logits"), honest
     model.model.layers[1].self_attn.v_proj.weight.mul_(1.3)
     folder = as_sglang(tmp_path / "b", load_file(recorded(tmp_path, model)), late_logits, ranks)
-    done = CliRunner().invoke(build_app(), ["compare", str(tmp_path), str(folder)])
+    done = CliRunner().invoke(build_app(), ["compare", str(tmp_path), str(folder), "--out", str(tmp_path / "out")])
     assert done.exit_code == 1
     first = (
         "v_proj in model.layers.1.self_attn.qkv_proj" if ranks == 1 else "model.layers.1.post_attention_layernorm:input"

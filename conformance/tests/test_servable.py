@@ -46,7 +46,9 @@ def test_nothing_is_overwritten(tmp_path):
     assert [each.read_text() for each in tmp_path.iterdir()] == ["mine"]
 
 
-@pytest.mark.parametrize("overrides", [{"num_key_value_heads": 3}, {"hidden_size": "wide"}, {"hiden_size": 64}])
+@pytest.mark.parametrize(
+    "overrides", [{"num_key_value_heads": 3}, {"hidden_size": "wide"}, {"hiden_size": 64}, {"vocab_size": 10}]
+)
 def test_bad_settings_leave_nothing(tmp_path, overrides):
     with pytest.raises(CannotRun, match="setting"):
         write_servable("llama", tmp_path / "model", overrides=overrides)

@@ -292,7 +292,7 @@ def test_images_are_fetched_from_allowed_origins_alone(site, puppet, gallery):
 
 def test_the_command_drains_on_a_signal_and_gives_up_on_the_second(tiny, stack):
     command = [sys.executable, "-m", "trueup", "serve", tiny["llama"], "--port", "0", "--device", "cpu"]
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "TRUEUP_API_KEY": "secret"}
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "TRUEUP_API_KEY": "secret\n"}
     process = stack.enter_context(subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=environment))
     stack.callback(process.kill)
     site = Site(process.stdout.readline().split()[-1].removesuffix("/v1"), stack)
@@ -315,8 +315,11 @@ def test_the_command_names_what_is_wrong_before_it_loads_a_model(monkeypatch, tm
 
     with server.listen("127.0.0.1", 0) as taken:
         assert "cannot listen" in complaint("--port", str(taken.getsockname()[1]))
-    monkeypatch.setenv("TRUEUP_API_KEY", "")
-    assert "API key" in complaint("--port", "0")
+    for empty in ("", "\n"):
+        monkeypatch.setenv("TRUEUP_API_KEY", empty)
+        assert "API key" in complaint("--port", "0")
+    monkeypatch.setenv("TORCHELASTIC_RUN_ID", "none")
+    assert "under torchrun" in complaint("--port", "0")
     for name in [name for name in sys.modules if name.startswith("trueup_engine.server")]:
         monkeypatch.delitem(sys.modules, name)
     monkeypatch.setitem(sys.modules, "fastapi", None)

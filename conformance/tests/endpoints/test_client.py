@@ -43,6 +43,24 @@ def test_a_bad_url_is_not_repeated(stand_in, judged, llama, form):
     assert "sesame" not in str(asdict(result))
 
 
+def test_a_url_is_read_as_people_type_it(stand_in):
+    with stand_in(lambda request, _: request.path) as url:
+        bare = url.removeprefix("http://")
+        for typed in (bare, f"{bare}/v1/", f"{url}/v1".upper(), f"{url}//v1", f" {url}/v1/chat/completions\n"):
+            assert Client(typed, 30)("/v1/models") == "/v1/models"
+        assert Client(f"{url}/Team/v1", 30)("/v1/models") == "/Team/v1/models"
+    for maybe_tls in ("127.0.0.1", "127.0.0.1:443/v1"):
+        with pytest.raises(CannotRun, match="must look like"):
+            Client(maybe_tls, 30)
+
+
+def test_no_proxy_is_used(stand_in, monkeypatch):
+    with stand_in(lambda *_: "proxy") as proxy, stand_in(lambda *_: "server") as url:
+        for name, value in {"http_proxy": proxy, "all_proxy": proxy, "no_proxy": ""}.items():
+            monkeypatch.setenv(name, value)
+        assert Client(url, 30)("/v1/models") == "server"
+
+
 def test_a_redirect_is_not_followed(stand_in, monkeypatch):
     monkeypatch.setenv("TRUEUP_API_KEY", KEY)
     asked = []

@@ -85,9 +85,10 @@ def as_text(token):
 @pytest.mark.parametrize(
     ("answer", "options", "note"),
     [
-        (completions, {"alternatives": 1}, "openai API"),
+        (completions, {"alternatives": 1, "api": "vLLM", "dtype": "auto", "kv_dtype": "auto"}, "so few alternatives"),
         (partial(completions, owner="sglang", name=as_text, echoes=False), {"api": "openai"}, "scores no prompts"),
         (generate, {}, "sglang API"),
+        (generate, {"api": "SGLang", "dtype": "bf16"}, "--dtype fp32 is sharper"),
         (llama_cpp, {}, "llama.cpp API"),
     ],
 )
@@ -110,6 +111,28 @@ def test_a_hidden_bos_is_named(stand_in, scored, judged, llama):
     assert "it puts a BOS (id 256) before a text" in tokens.summary
 
 
+def test_a_wrong_tokenizer_does_not_hide_an_error(stand_in, scored, judged, llama):
+    def answer(request, body):
+        return {"tokens": [1, 2]} if body else llama_cpp(scored, request, body)
+
+    with stand_in(answer) as url:
+        result = judged(llama, url, tokens=24)
+    assert (result.verdict, result.findings) == ("error", [])
+    assert "returns no log-probabilities" in result.reason
+    assert "another tokenizer" in result.notes[-1]
+
+
+def test_right_numbers_do_not_excuse_a_wrong_choice(stand_in, scored, judged, llama):
+    def ends_on_the_last_alternative(prompt, new_tokens, top):
+        read, [*written, (_, _, likeliest)] = scored(prompt, new_tokens, top)
+        return read, [*written, (*list(likeliest.items())[-1], likeliest)]
+
+    with stand_in(partial(generate, ends_on_the_last_alternative)) as url:
+        result = judged(llama, url, tokens=24)
+    assert [each.case for each in result.records if each.verdict == "fail"] == ["greedy choice"]
+    assert "over its own likeliest" in result.findings[0].summary
+
+
 def test_one_null_among_the_log_probabilities_fails(stand_in, scored, judged, llama):
     def with_nan(prompt, new_tokens, top):
         read, written = scored(prompt, new_tokens, top)
@@ -130,6 +153,7 @@ def test_one_null_among_the_log_probabilities_fails(stand_in, scored, judged, ll
         (generate, lambda reply: reply["meta_info"].pop("output_token_logprobs"), "returns no log-probabilities"),
         (llama_cpp, lambda reply: reply.pop("completion_probabilities", 0), "returns no log-probabilities"),
         (llama_cpp, lambda reply: reply.update(tokens_evaluated=25), "such as a BOS"),
+        (completions, lambda reply: (reply["choices"][0]["logprobs"] or {"tokens": [0]})["tokens"].pop(), "in length"),
         (completions, lambda reply: reply["usage"].update(prompt_tokens=9), "truncates"),
         (completions, lambda reply: reply["choices"][0].update(logprobs=[1]), "not in this API's format"),
         (completions, lambda reply: reply["choices"][0].update(token_ids=[900]), "another model or tokenizer"),

@@ -28,6 +28,7 @@ def test_an_honest_server_passes(served, judged, tmp_path, family, dtype, seed):
     assert result.used < 0.6
     assert not any("no prefix hit" in note for note in result.notes)
     assert any("would see" in note for note in result.notes)
+    assert not any("sharper" in note for note in result.notes)
 
 
 @pytest.mark.parametrize(
@@ -114,7 +115,11 @@ def test_a_narrower_dtype_than_stated_is_named(served, judged, llama, tmp_path):
 
 @pytest.mark.parametrize(
     ("options", "words"),
-    [(["--api", "sglang"], "needs --endpoint"), (["--endpoint", "http://127.0.0.1", "--layout", "tp=2"], "--layout")],
+    [
+        (["--api", "sglang"], "needs --endpoint"),
+        (["--endpoint", "", "--layout", "tp=2"], "--layout"),
+        (["--endpoint", "", "--draft-tokens", "2"], "--draft-tokens"),
+    ],
 )
 def test_an_option_of_the_other_mode_is_refused(options, words):
     done = CliRunner().invoke(build_app(), ["verify", "tiny:llama", *options])

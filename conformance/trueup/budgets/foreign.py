@@ -42,12 +42,16 @@ SMALLEST = -80.0
 _FLOAT32_STEPS = 4
 
 
+def normaliser_allowance(vocabulary: int) -> float:
+    return vocabulary * U32
+
+
 def reported_errors(reported: np.ndarray, right: np.ndarray, vocabulary: int) -> np.ndarray:
     """Signed, for some log-probabilities of one position. NaN is infinitely wrong."""
     errors = np.maximum(reported, SMALLEST) - np.maximum(right, SMALLEST)
     if not np.isfinite(errors).all():
         return np.full(errors.shape, np.inf)
-    errors -= errors.mean().clip(-vocabulary * U32, vocabulary * U32)
+    errors -= errors.mean().clip(-normaliser_allowance(vocabulary), normaliser_allowance(vocabulary))
     slack = _FLOAT32_STEPS * U32 * (1 - np.maximum(right, SMALLEST))
     return errors - errors.clip(-slack, slack)
 

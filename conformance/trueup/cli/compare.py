@@ -15,6 +15,7 @@ def command(
     precision: Precision = None,
     seed: Annotated[int, Option(min=0, help="Chooses the emulated rounding errors.")] = 0,
     json: Annotated[Path | None, Option(dir_okay=False, help="Also write the result here.")] = None,
+    out: Annotated[Path, Option(file_okay=False, help="The folder for reproducers.")] = Path("trueup-failures"),
 ) -> None:
     """Find the first wrong tensor in a dump from another engine."""
     from trueup.cli._verdicts import conclude
@@ -24,5 +25,5 @@ def command(
     if json and json.resolve() == dump.resolve():
         raise CannotRun("--json would overwrite the dump")
     declared = ",".join(precision or ())
-    judge = partial(compare, model, dump, dtype=dtype, kv_dtype=kv_dtype, precision=declared, seed=seed)
+    judge = partial(compare, model, dump, dtype=dtype, kv_dtype=kv_dtype, precision=declared, seed=seed, failures=out)
     conclude(judge, "compare", seed, json)

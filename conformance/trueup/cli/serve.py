@@ -43,10 +43,11 @@ def command(
     names = [model_name or model, *(name for name, _ in adapters)]
     if not all(map(all, adapters)) or len(set(names)) < len(names):
         raise CannotRun("--adapter takes NAME=PATH, with a name that neither the model nor another adapter has")
+    # Not typer's `envvar`, which takes an empty key for none and would leave the server open.
+    key = os.environ.get(_KEY_VARIABLE) if api_key is None else api_key
     chosen = {
         "model_name": model_name or model,
-        # Not typer's `envvar`, which takes an empty key for none and would leave the server open.
-        "api_key": os.environ.get(_KEY_VARIABLE) if api_key is None else api_key,
+        "api_key": key and key.strip(),  # one from a file ends in a newline
         "max_body_bytes": max_body_bytes,
         "max_queue": max_queue,
         "max_logprobs": max_logprobs,

@@ -39,8 +39,8 @@ def command(
     speculate: Annotated[
         str | None, Option(help="ngram, nextn, an EAGLE checkpoint, tiny:eagle or tiny:eagle3.")
     ] = None,
-    draft_tokens: Annotated[int, Option(help="The most guessed tokens in a step.")] = 4,
-    draft_branches: Annotated[int, Option(help="The most guesses for one place.")] = 1,
+    draft_tokens: Annotated[int | None, Option(help="The most guessed tokens in a step. [default: 4]")] = None,
+    draft_branches: Annotated[int | None, Option(help="The most guesses for one place. [default: 1]")] = None,
     page_size: Annotated[
         int | None, Option(min=1, max=4096, help="Tokens per page. [default: 16, or what the backend prefers]")
     ] = None,
@@ -66,6 +66,7 @@ def command(
 
     of_server = _given(api=api, served_model=served_model, alternatives=alternatives)
     of_engine = _given(device=device, backend=backend, layout=layout, loads=loads or None, speculate=speculate)
+    of_engine |= _given(draft_tokens=draft_tokens, draft_branches=draft_branches)
     shared = _given(dtype=dtype, kv_dtype=kv_dtype, page_size=page_size, tokens=tokens, seed=seed, timeout=timeout)
     shared |= {"precision": ",".join(precision or ()), "failures": out}
     if misplaced := of_server if endpoint is None else of_engine:
@@ -74,7 +75,7 @@ def command(
     if endpoint is None:
         from trueup.verifying.supervising import verify
 
-        judge = partial(verify, model, **shared, **of_engine, draft_tokens=draft_tokens, draft_branches=draft_branches)
+        judge = partial(verify, model, **shared, **of_engine)
     else:
         from trueup.endpoints.judging import verify_endpoint
 

@@ -74,6 +74,7 @@ class Follower:
     def __init__(self, model: Model, dump: Dump, formats: Formats, seed: int) -> None:
         self.model, self.dump, self.formats = model, dump, formats
         self.misshapen: set[str] = set()
+        self.followed: set[str] = set()  # the choices that fit their operation
         self._matcher, self._random = Matcher(model, dump), np.random.default_rng(seed)
         self._checked: dict[str, Checked] = {}
         self._exact: dict[str, np.ndarray] = {}  # until the emulated runs have come by
@@ -149,7 +150,8 @@ class Follower:
         tokens, match = self.dump.tokens, self._matcher.choice(call)
 
         def choices(_: Call, shape: tuple[int, ...]) -> np.ma.MaskedArray:
-            if match and match.tensor.shape == shape:
+            if match and match.tensor.shape == shape and not match.tensor.is_floating_point():
+                self.followed.add(match.name)
                 return np.ma.masked_array(match.tensor.numpy().astype(np.int64), np.zeros(shape, bool))
             return np.ma.masked_all(shape, np.int64)
 

@@ -6,20 +6,26 @@ from collections import Counter
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+import torch
 
 from trueup.budgets.foreign import rms
 from trueup.budgets.model import margin
+from trueup.dtypes import to_torch
 from trueup.dumps.following import Checked, Follower, WrongChoice
-from trueup.dumps.passes import CHOICE, LAYER, Dump
+from trueup.dumps.passes import LAYER, Dump
 from trueup.dumps.reading import read_dump
 from trueup.errors import CannotRun
+from trueup.reproducers import write_reproducer
 from trueup.results import Finding, Record, Result
-from trueup.verifying.foreign import formats_of, label_of, likely_mistake
+from trueup.verifying.foreign import formats_of, label_of, likely_mistake, replayed, stored_path
 from trueup.verifying.rounded import rounded_model
 from trueup.words import counted, one_line, some
 from trueup_reference import ModelError
+
+_UNRELATED = 0.5  # of a tensor's size; unrelated values are off by at least 1
 
 
 def compare(
@@ -30,9 +36,13 @@ def compare(
     kv_dtype: str | None = None,
     precision: str = "",
     seed: int = 0,
+    failures: Path | None = None,
     on_stage: Callable[[str], None] = lambda _: None,
 ) -> Result:
-    """Judges each dumped tensor on the dump's own inputs. `dtype` defaults to that of most of them."""
+    """Judges each dumped tensor on the dump's own inputs. `dtype` defaults to that of most of them.
+
+    A failure leaves a reproducer in `failures`, if that is given.
+    """
     result, start = Result(str(dump), suite="dump", hardware="dump"), time.monotonic()
     given = {"--dtype": dtype, "--kv-dtype": kv_dtype, "--precision": precision, "--seed": seed}
     options = [str(word) for pair in given.items() if pair[1] for word in pair]
@@ -51,12 +61,21 @@ def compare(
                 f"Also wrong on their own inputs: {some([each.name for each in wrong[1:]], 12)}" if wrong[1:] else ""
             )
             replay = shlex.join(["trueup", "compare", str(model), str(dump), *options])
-            result.findings = [Finding(_explain(follower, wrong[0]), case=wrong[0].name, replay=replay, detail=later)]
+            summary, script = _explain(follower, wrong[0]), ""
+            if failures:
+                paths = {"model": stored_path(model), "dump": stored_path(dump)}
+                plan = {**paths, "dtype": dtype, "kv_dtype": kv_dtype, "precision": precision, "seed": seed}
+                script = str(write_reproducer(failures, "dump", {"plan": plan}, summary))
+            result.findings = [Finding(summary, case=wrong[0].name, reproducer=script, replay=replay, detail=later)]
     except (CannotRun, ModelError) as error:
         result.verdict, result.reason, result.records = "error", str(error), []
     result.seconds = round(time.monotonic() - start, 2)
     result.conclude()
     return result
+
+
+def replay_dump(plan: dict[str, Any], in_process: bool) -> int:
+    return replayed(compare(**plan))
 
 
 def _usual_dtype(dump: Dump) -> str:
@@ -81,7 +100,7 @@ def _describe(result: Result, follower: Follower, steps: list[Checked | WrongCho
             f"{one_line(name)} is {dump.tensors[name].dtype} with {dump.tensors[name].shape[1]:,} values for each"
             " token, which this checkpoint does not give there; is the dump of another model, or of one rank's shard?"
         )
-    if all(each.operations == [follower.model.decoder.embedding] for each in tensors):
+    if not (past_embedding := [each for each in tensors if each.operations != [follower.model.decoder.embedding]]):
         names = one_line(some(list(dump.tensors))) or "none"
         raise CannotRun(f"no tensor after the embedding is named like a module of the checkpoint; the dump has {names}")
     layers: dict[int, float] = {}
@@ -93,6 +112,9 @@ def _describe(result: Result, follower: Follower, steps: list[Checked | WrongCho
         result.records.append(Record(step.name, "pass" if used <= 1 else "fail", used, size=len(dump.tokens)))
         if step.layer is not None:
             layers[step.layer] = max(layers.get(step.layer, 0.0), used)
+    if all(each.used is None for each in past_embedding):
+        alone = partial(Record, verdict="declined", note="a right embedding alone makes no pass")
+        result.records = [alone(each.case) if each.verdict == "pass" else each for each in result.records]
     result.ran, result.by_layer = "device", [layers.get(layer, 0.0) for layer in range(depth)]
     result.notes += dump.notes
     visible = {each.name: margin(len(each.errors)) * rms(each.envelopes) for each in tensors}
@@ -102,8 +124,8 @@ def _describe(result: Result, follower: Follower, steps: list[Checked | WrongCho
         f" see a fault that moves a typical tensor by {np.median(list(visible.values())):.1e} of its size throughout,"
         f" and {bluntest} by {visible[bluntest]:.1e}"
     )
-    judged = {each.name.rpartition(" in ")[2] for each in tensors}
-    if unused := [name for name in dump.tensors if name not in judged and not name.endswith(CHOICE)]:
+    judged = follower.followed | {each.name.rpartition(" in ")[2] for each in tensors}
+    if unused := [name for name in dump.tensors if name not in judged]:
         result.notes.append(f"not judged, as they repeat another or match no operation: {one_line(some(unused))}")
     if tensors[-1].layer is not None:
         result.notes.append(f"nothing after {tensors[-1].name} was dumped, so that is not judged")
@@ -135,7 +157,19 @@ def _explain(follower: Follower, step: Checked | WrongChoice) -> str:
         )
     operations = [name.rpartition(".")[2] for name in step.operations]
     source = f"comes from {some(operations, 8)}" if operations else "should equal the one before it"
-    cause = None if step.excused.all() else likely_mistake(partial(follower.errors_under, step))
+    cause = _cause(follower, step)
     where = "outside the layers" if step.layer is None else f"layer {step.layer}"
     summary = f"{where}: {step.name} is the first wrong tensor, and {source}. {symptom}."
     return summary + f" Likely cause: {cause}." * bool(cause)
+
+
+def _cause(follower: Follower, step: Checked) -> str | None:
+    if step.operations == [follower.model.decoder.embedding] and _UNRELATED < np.median(step.errors) < np.inf:
+        return "the dump is of other weights or other tokens, or its embedding is scaled"
+    if not step.excused.all() and (mistake := likely_mistake(partial(follower.errors_under, step))):
+        return mistake
+    wide = [each for each in follower.dump.tensors.values() if each.dtype in (torch.float32, torch.float64)]
+    for dtype in ("bf16", "fp16") if follower.formats.dtype == "fp32" else ():
+        if 2 * sum(each.equal(each.to(to_torch(dtype)).to(each.dtype)) for each in wide) > len(wide):
+            return f"most tensors hold only {dtype} values; if they were widened before saving, say --dtype {dtype}"
+    return None

@@ -4,6 +4,7 @@ import base64
 import http.client
 import json
 import os
+import re
 import socket
 import threading
 import time
@@ -16,14 +17,16 @@ from trueup.words import one_line
 
 KEY_VARIABLE = "TRUEUP_API_KEY"
 LARGEST_REPLY = 64 * 2**20  # 32,768 positions with 20 alternatives each take about 30 MiB
-_ROUTES = ("/chat/completions", "/completions", "/completion", "/generate", "/models", "/v1")
+_ROUTE = re.compile(r"/*(/v1)?(/chat/completions|/completions?|/generate|/models)?/*$", re.IGNORECASE)
+# Without a port, or on that of TLS, it may be a hosted service, whose key must not travel in the clear.
+_HOST_AND_PORT = re.compile(r"[^/@]+:(?!443\b)\d+(/.*)?")
 
 
 def _split(url: str) -> SplitResult:
     """No message repeats the URL, as it may hold a secret anywhere."""
     url = url.strip()
     try:
-        parts = urlsplit(url)
+        parts = urlsplit("http://" + url if _HOST_AND_PORT.fullmatch(url) else url)
         usable = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
     except ValueError:
         usable = False
@@ -39,9 +42,7 @@ class Client:
 
     def __init__(self, url: str, timeout: float) -> None:
         self._parts = parts = _split(url)
-        self._root, self._timeout = parts.path.rstrip("/"), timeout
-        for route in _ROUTES:
-            self._root = self._root.removesuffix(route)
+        self._root, self._timeout = _ROUTE.sub("", parts.path), timeout
         self.url = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{self._root}"
         self._headers = {"Content-Type": "application/json", "Accept": "application/json", "User-Agent": "trueup"}
         key = os.environ.get(KEY_VARIABLE, "").strip()
@@ -75,8 +76,10 @@ class Client:
         if 300 <= status < 400:
             raise CannotRun(f"{where} redirects (HTTP {status}), which is not followed; give the final URL")
         if status in (401, 403):
-            sent = "refused the credentials" if "Authorization" in self._headers else "wants a key"
-            raise CannotRun(f"{where} {sent} (HTTP {status}); the key is read from ${KEY_VARIABLE}")
+            sent = "refused the credentials" if "Authorization" in self._headers else "wants credentials"
+            raise CannotRun(
+                f"{where} {sent} (HTTP {status}); give a key in ${KEY_VARIABLE}, or USER:PASSWORD@ in the URL"
+            )
         if status != 200:
             raise CannotRun(f"{where} answered HTTP {status}: {self.quote(content.decode(errors='replace'))}")
         try:

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import PurePosixPath
 from types import MappingProxyType
-from typing import Any
+from typing import Any, ClassVar
 
 from tokenizers import Tokenizer
 
@@ -30,6 +30,7 @@ class Reply:
 
 @dataclass
 class Dialect(ABC):
+    constrained: ClassVar[bool] = False  # it may not choose its likeliest token
     client: Client
     tokenizer: Tokenizer | None
     alternatives: int
@@ -116,6 +117,8 @@ class OpenAI(Dialect):
             raise _no_logprobs()
         names, own = listed["tokens"], listed["token_logprobs"]
         tops = listed.get("top_logprobs") or [None] * len(names)
+        if not len(names) == len(own) == len(tops):
+            raise ValueError("the lists under logprobs differ in length")
         read, echoed = usage.get("prompt_tokens"), cold and len(names) > new_tokens
         if echoed and read is None and len(names) > len(prompt) + new_tokens:
             read = len(names) - new_tokens
@@ -188,6 +191,8 @@ class SGLang(Dialect):
 class LlamaCpp(Dialect):
     """/completion. It scores no prompt, and its probabilities are those from before any sampler."""
 
+    constrained = True
+
     def _complete(self, prompt: list[int], new_tokens: int, cold: bool) -> Reply:
         body = {"model": self.card.get("id"), "prompt": prompt, "n_predict": new_tokens, "n_probs": self.alternatives}
         body |= {"temperature": 0, "ignore_eos": True, "cache_prompt": not cold, "return_tokens": True}
@@ -211,7 +216,12 @@ class LlamaCpp(Dialect):
 APIS: MappingProxyType[str, type[Dialect]] = MappingProxyType(
     {"openai": OpenAI, "sglang": SGLang, "llama.cpp": LlamaCpp}
 )
-_BY_OWNER = MappingProxyType({"sglang": "sglang", "llamacpp": "llama.cpp"})
+_BY_SERVER = MappingProxyType({"vllm": "openai", "llamacpp": "llama.cpp", "llama-cpp": "llama.cpp"})
+
+
+def api_named(name: str) -> str | None:
+    """A key of `APIS`, from its own name or a server's."""
+    return name.lower() if name.lower() in APIS else _BY_SERVER.get(name.lower())
 
 
 def model_card(client: Client, model: str, served: str | None) -> tuple[dict[str, Any], str]:
@@ -225,4 +235,4 @@ def model_card(client: Client, model: str, served: str | None) -> tuple[dict[str
     if name not in cards:
         listed = client.quote(some(list(cards), 8)) or "no model"
         raise CannotRun(f"the server lists {listed}; --served-model must name the one to judge")
-    return cards[name], _BY_OWNER.get(str(cards[name].get("owned_by")), "openai")
+    return cards[name], api_named(str(cards[name].get("owned_by"))) or "openai"

@@ -8,18 +8,20 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from trueup.budgets.foreign import ALTERNATIVES
+import numpy as np
+
+from trueup.budgets.foreign import ALTERNATIVES, normaliser_allowance
 from trueup.budgets.model import Formats
 from trueup.endpoints.checkpoints import TEXT, Checkpoint
 from trueup.endpoints.client import Client
-from trueup.endpoints.dialects import APIS, Dialect, model_card
+from trueup.endpoints.dialects import APIS, Dialect, api_named, model_card
 from trueup.endpoints.measuring import measure
 from trueup.endpoints.probes import CACHED, PREFILL, ROOM, Material, Prober, Reading
 from trueup.endpoints.verdicts import Diagnosis, Verdict
 from trueup.errors import CannotRun
 from trueup.reproducers import write_reproducer
-from trueup.results import Record, Result, exit_status
-from trueup.verifying.foreign import formats_of, label_of
+from trueup.results import Record, Result
+from trueup.verifying.foreign import formats_of, label_of, replayed, stored_path
 from trueup.verifying.plan import TINY
 from trueup.verifying.rounded import rounded_model
 from trueup.verifying.workload import LEAST_TOKENS
@@ -66,31 +68,25 @@ def verify_endpoint(
         plan, result.target = replace(plan, endpoint=client.url), f"{plan.model} at {client.url}"
         _judge(plan, client, result, on_stage)
     except (CannotRun, ModelError) as error:
-        result.verdict, result.reason = "error", str(error)
+        result.notes += [each.summary for each in result.findings]
+        result.verdict, result.reason, result.findings = "error", str(error), []
     result.seconds = round(time.monotonic() - start, 2)
     result.conclude()
     if result.findings and failures:
-        folder = Path(plan.model).expanduser()
-        stored = replace(plan, model=str(folder.resolve())) if folder.is_dir() else plan
+        stored = replace(plan, model=stored_path(plan.model))
         path = write_reproducer(failures, "endpoint", {"plan": asdict(stored)}, result.findings[0].summary)
         result.findings = [replace(each, reproducer=str(path), replay=plan.command()) for each in result.findings]
     return result
 
 
 def replay_endpoint(plan: dict[str, Any], in_process: bool) -> int:
-    from rich.console import Console
-
-    from trueup.terminal import print_result
-
-    result = verify_endpoint(**plan, failures=None)
-    print_result(Console(highlight=False), result)
-    return exit_status([result])
+    return replayed(verify_endpoint(**plan, failures=None))
 
 
 def _check(plan: Plan) -> None:
     if plan.model.startswith(TINY):
         raise CannotRun("a server needs the checkpoint too: write it with `trueup tiny FAMILY DIR`, and give DIR")
-    if plan.api is not None and plan.api not in APIS:
+    if plan.api is not None and not api_named(plan.api):
         raise CannotRun(f"unknown API {plan.api!r}; choose from {', '.join(APIS)}")
     if not (LEAST_TOKENS <= plan.tokens <= MOST_TOKENS and 1 <= plan.alternatives <= ALTERNATIVES):
         raise CannotRun(
@@ -103,7 +99,7 @@ def _check(plan: Plan) -> None:
 def _judge(plan: Plan, client: Client, result: Result, on_stage: Callable[[str], None]) -> None:
     on_stage("asking the server for its model")
     card, api = model_card(client, plan.model, plan.served_model)
-    served, api = repr(client.quote(card["id"])), plan.api or api
+    served, api = repr(client.quote(card["id"])), api_named(plan.api or "") or api
     on_stage("reading the checkpoint")
     checkpoint = Checkpoint.read(plan.model)
     formats = _formats(plan, checkpoint)
@@ -140,13 +136,18 @@ def _judge(plan: Plan, client: Client, result: Result, on_stage: Callable[[str],
     result.notes += [*verdict.sensitivity(), *_gaps(checkpoint, material, readings, prober.scores_prompts)]
     on_stage("looking for a cause")
     bos = checkpoint.bos if checkpoint.bos in range(vocabulary) else None
-    result.findings[:0] = filter(None, [verdict.finding(Diagnosis(model_in, formats, bos, served))])
+    finding = verdict.finding(Diagnosis(model_in, formats, bos, served))
+    if not finding and not dialect.constrained and (finding := verdict.wrong_choice(material.usable)):
+        result.records.append(Record(finding.case, "fail"))
+    result.findings[:0] = filter(None, [finding])
 
 
 def _formats(plan: Plan, checkpoint: Checkpoint) -> Formats:
-    if not (dtype := plan.dtype or checkpoint.dtype):
+    """The "auto" of vLLM and SGLang stands for the default here too."""
+    dtype, kv_dtype = (None if str(each).lower() == "auto" else each for each in (plan.dtype, plan.kv_dtype))
+    if not (dtype := dtype or checkpoint.dtype):
         raise CannotRun("config.json names no dtype, so --dtype must say what the server computes in")
-    return formats_of(str(dtype), plan.kv_dtype, plan.precision)
+    return formats_of(str(dtype), kv_dtype, plan.precision)
 
 
 def _material(plan: Plan, checkpoint: Checkpoint, dialect: Dialect, vocabulary: int) -> Material:
@@ -169,4 +170,7 @@ def _gaps(checkpoint: Checkpoint, material: Material, readings: list[Reading], s
         gaps.append("the server reported no prefix hit, so the cached prefix probe may have run cold")
     if not scores_prompts:
         gaps.append("the server scores no prompts, so prefill was judged only at the end of each")
+    if np.median([len(scores) for each in readings for scores in each.scores.values()]) <= 2:
+        allowance = normaliser_allowance(material.vocabulary)
+        gaps.append(f"with so few alternatives, a further {allowance:.2g} may pass as the error of a float32 softmax")
     return gaps

@@ -15,6 +15,7 @@ from trueup.verifying.foreign import Alteration, likely_mistake
 from trueup_reference import Call, Model
 
 _LONGEST_SAMPLE = 256  # tokens; each mistake costs a run of the reference on them
+_FAR_BELOW = 50
 
 
 @dataclass(frozen=True)
@@ -55,6 +56,10 @@ class Verdict:
                 " log-probabilities. It would see a fault that moves one typical position by"
                 f" {margin(1) * np.median(envelopes[sure]):.2g}, or a whole probe by: {each}"
             )
+            if self.formats.dtype != "fp32" and rms(errors[sure]) < rms(envelopes[sure]) / _FAR_BELOW:
+                notes.append(
+                    "that is far less than such rounding gives; if it computes in fp32, --dtype fp32 is sharper"
+                )
         if not sure.all():
             tied = [self._visible(part) for probe in PROBES if (part := ~sure & measured.of(probe)).any()]
             notes.append(
@@ -97,6 +102,23 @@ class Verdict:
         cause = diagnose(self._sample(entry)) if probe == PREFILL else None
         summary = f"{probe}: {symptom}. {self._meaning(probe)}." + f" Likely cause: {cause}." * bool(cause)
         return Finding(summary, case=probe, detail=f"Also wrong: {', '.join(failed[1:])}" if failed[1:] else "")
+
+    def wrong_choice(self, ordinary: np.ndarray) -> Finding | None:
+        """Right log-probabilities say nothing of the sampler. A special token may be banned, for `ignore_eos`."""
+        measured = self.measured
+        for entry, (index, position) in enumerate(zip(measured.reading, measured.position, strict=True)):
+            reading = measured.readings[index]
+            scores, chosen = reading.scores[position], reading.tokens[position + 1]
+            best = max(scores, key=scores.__getitem__)
+            beyond_rounding = scores[best] - scores[chosen] > margin(1) * measured.envelopes[entry]
+            if position + 1 >= reading.prompt_length and beyond_rounding and best in ordinary:
+                return Finding(
+                    f"greedy choice: at temperature 0 the server chose token {chosen} ({scores[chosen]:.6g}) over its"
+                    f" own likeliest, {best} ({scores[best]:.6g}), after {self._place(entry)}, in the {reading.probe}"
+                    " probe. Look at the sampler, and at any penalty or bias that the server applies by default.",
+                    case="greedy choice",
+                )
+        return None
 
     def _meaning(self, probe: str) -> str:
         """A small fault everywhere may fail only the sharpest probe."""

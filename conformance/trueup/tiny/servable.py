@@ -1,6 +1,7 @@
 """Tiny checkpoints for other people's servers, whose kernels take only the head sizes of published models."""
 
 import json
+import shutil
 import tempfile
 from collections.abc import Mapping
 from pathlib import Path
@@ -10,7 +11,7 @@ from typing import Any
 from trueup.dtypes import ARITHMETIC, TORCH_NAMES, canonical
 from trueup.errors import CannotRun
 from trueup.tiny import FAMILIES, write_tiny
-from trueup.tiny.tokenizer import BOS_ID, EOS_ID
+from trueup.tiny.tokenizer import BOS_ID, EOS_ID, VOCABULARY
 from trueup_reference import ModelError, load_model
 
 # Each replaces a key that the family's config has. Widths are multiples of 128, for blocks of quantised weights.
@@ -72,19 +73,20 @@ def write_servable(
     if unknown := overrides.keys() - config.keys():
         raise CannotRun(f"{family} has no setting {min(unknown)!r}; it has {', '.join(config)}")
     settings = {**config, **servable_sizes(config), **overrides, "dtype": stored, "torch_dtype": stored}
-    folder.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=f".{folder.name}-", dir=folder.parent) as scratch:
+    # Not beside the folder, which may be a mount point in a parent that cannot be written.
+    with tempfile.TemporaryDirectory(prefix="trueup-") as scratch:
         try:
             made = write_tiny(family, Path(scratch, "model"), seed, **settings | _older_rope_keys(settings))
-            load_model(made)
+            if load_model(made).decoder.vocabulary < VOCABULARY:
+                raise ValueError(f"the tokenizer needs a vocabulary of at least {VOCABULARY}")
         except (ModelError, TypeError, ValueError, LookupError, ArithmeticError) as error:
             raise CannotRun(f"these settings make no {family} model: {error}") from None
         generation = {"bos_token_id": BOS_ID, "eos_token_id": EOS_ID, "pad_token_id": EOS_ID}
         (made / "generation_config.json").write_text(json.dumps(generation, indent=2) + "\n")
         (made / "model.safetensors").chmod((made / "config.json").stat().st_mode)  # a server may run as another user
-        folder.mkdir(exist_ok=True)
+        folder.mkdir(parents=True, exist_ok=True)
         for file in sorted(made.iterdir(), key=lambda file: file.name == "config.json"):
-            file.rename(folder / file.name)
+            shutil.move(file, folder / file.name)
     return folder
 
 

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ from trueup.budgets.foreign import rms
 from trueup.budgets.model import Formats, cast
 from trueup.dtypes import ARITHMETIC, FP8, canonical
 from trueup.precision import parse_precision
+from trueup.results import Result, exit_status
 from trueup.verifying.kinds import emulated_call
 from trueup_reference import Call
 
@@ -31,6 +33,22 @@ def formats_of(dtype: str, kv_dtype: str | None, precision: str) -> Formats:
 
 def label_of(formats: Formats) -> str:
     return "+".join(dict.fromkeys((formats.dtype, formats.kv_dtype)))
+
+
+def stored_path(name: str | Path) -> str:
+    """For a reproducer, which may run in any folder. A Hugging Face name stays as it is."""
+    path = Path(name).expanduser()
+    return str(path.resolve() if path.exists() else name)
+
+
+def replayed(result: Result) -> int:
+    """Prints it, and gives the exit status."""
+    from rich.console import Console
+
+    from trueup.terminal import print_result
+
+    print_result(Console(highlight=False), result)
+    return exit_status([result])
 
 
 def foreign_call(call: Call, formats: Formats, random: np.random.Generator) -> Any:

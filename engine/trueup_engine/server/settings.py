@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from yarl import URL
 
 from trueup_engine.errors import BadOption
+from trueup_engine.parallel.crews import under_torchrun
 
 MOST_CHOICES = 128  # for one prompt
 MOST_STOPS = 16
@@ -31,6 +32,11 @@ class Settings:
     drain_seconds: float = 30.0
 
     def __post_init__(self) -> None:
+        if under_torchrun():  # here, since every way to serve makes these first
+            raise BadOption(
+                "the server cannot run under torchrun, as a request would reach only one process;"
+                " start it alone, and its layout starts the ranks"
+            )
         for name in ("max_body_bytes", "max_queue", "max_image_bytes", "image_seconds", "body_seconds"):
             if not getattr(self, name) > 0:
                 raise BadOption(f"{name} must be above 0, not {getattr(self, name)}")
