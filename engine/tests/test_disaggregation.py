@@ -1,9 +1,11 @@
+import math
 import socket
 import subprocess
 import sys
 import threading
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from queue import SimpleQueue
 
 import psutil
 import pytest
@@ -12,6 +14,7 @@ from safetensors.torch import load_file, save_file
 
 from trueup.tiny import write_tiny
 from trueup_engine import BadOption, DecodeEngine, Engine, PrefillEngine, Unsupported
+from trueup_engine.disaggregation.link import GONE, PREFILL, Letter, Link
 
 SMALL = {"device": "cpu", "pool_tokens": 512}
 DRAWN = {"max_tokens": 6, "temperature": 0.8, "seed": 1, "ignore_eos": True}
@@ -63,6 +66,11 @@ def test_drafts_aborts_refusals_and_several_callers(tiny, prompts):
         assert not one.busy and held(one) == 0
         with pytest.raises(Unsupported, match="no longer match"):
             one.update_weights(folder)
+        with pytest.raises(Unsupported, match="cannot discard"):
+            one.release_memory("discard")
+        one.release_memory("offload")
+        one.restore_memory()
+        assert one.generate([short * 3], max_tokens=8)[0].token_ids == expected.token_ids
 
 
 def test_engines_that_differ_are_refused_with_the_reason(tiny, tmp_path):
@@ -106,12 +114,32 @@ def test_it_listens_on_loopback_and_survives_nonsense(tiny, prompts):
     before = listening()
     with serving(tiny["llama"]) as first, DecodeEngine(tiny["llama"], prefill=first.address, **SMALL) as second:
         assert {address.ip for address in listening() - before} == {"127.0.0.1"}
-        for fields in ({"id": None}, {"id": 0, "payload": torch.zeros(1, dtype=torch.uint8)}):
+        for fields in ({"id": None}, {"id": math.inf}, {"id": 0, "payload": torch.zeros(1, dtype=torch.uint8)}):
             second.link.send("ask", **fields)
             while second.link:
                 second.read_letters(0.1)
             assert second.generate(prompts(40), **DRAWN)[0].finish_reason == "length"
             second.evict()
+
+
+def test_a_port_that_accepts_and_says_nothing_is_given_up(tiny):
+    """A frozen prefill engine looks like this to the next call."""
+    with socket.create_server(("127.0.0.1", 0)) as mute, pytest.raises(BadOption, match=r"silent for 0\.2 s"):
+        DecodeEngine(tiny["llama"], prefill=mute.getsockname(), handover_timeout=0.2, **SMALL)
+
+
+def test_a_link_that_is_cut_ends_though_the_peer_talks_on():
+    class Talkative(Link):
+        def _send(self, *_):
+            pass
+
+        def _receive(self, _):
+            return Letter(self, {"kind": ""}, torch.empty(0))
+
+    inbox = SimpleQueue()
+    link = Talkative(lambda: None, PREFILL, 0.1, inbox, 0)
+    link.cut("nonsense")
+    assert inbox.get(timeout=30).header["kind"] == GONE and link.failure == "nonsense"
 
 
 @pytest.mark.parametrize(("fate", "words"), [("SIGKILL", "has closed"), ("SIGSTOP", "silent for 3 s")])

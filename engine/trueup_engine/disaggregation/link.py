@@ -6,9 +6,12 @@ Threads carry them, so a slow or dead peer never blocks an engine's step.
 import atexit
 import ipaddress
 import json
+import math
 import socket
 import threading
+import time
 from collections.abc import Callable
+from concurrent.futures import Future
 from contextlib import suppress
 from datetime import timedelta
 from queue import Empty, SimpleQueue
@@ -42,6 +45,7 @@ class Link:
     ) -> None:
         """`meet` gives the group. `most_bytes` bounds a payload from the peer."""
         self.failure: str | None = None
+        self._deadline = math.inf  # for the peer's last letter, once the link is cut
         self._peer, self._timeout, self._inbox, self._most_bytes = peer, timeout, inbox, most_bytes
         self._outbox: SimpleQueue[tuple[dict[str, Any], Tensor] | None] = SimpleQueue()
         self._thread = threading.Thread(target=self._live, args=(meet,), daemon=True)
@@ -55,6 +59,7 @@ class Link:
     def cut(self, reason: str) -> None:
         """Returns at once. Letters that have not gone yet are dropped."""
         self.failure = self.failure or reason
+        self._deadline = min(self._deadline, time.monotonic() + self._timeout)
         self._outbox.put(None)
 
     def close(self) -> None:
@@ -62,12 +67,15 @@ class Link:
         self._thread.join(2 * self._timeout)
 
     def _live(self, meet: Callable[[], Any]) -> None:
-        sender = None
+        # A TCPStore ignores its timeout if the other end accepts the connection and then says nothing.
+        sender, met = None, Future[Any]()
+        caller = threading.Thread(target=_fulfil, args=(met, meet), daemon=True)
+        caller.start()
         try:
-            group = meet()
+            group = met.result(self._timeout)
             sender = threading.Thread(target=self._send_all, args=(group,), daemon=True)
             sender.start()
-            while (letter := self._receive(group)).header["kind"] != GONE:
+            while (letter := self._receive(group)).header["kind"] != GONE and time.monotonic() < self._deadline:
                 if letter.header["kind"] and not self.failure:
                     self._inbox.put(letter)
             self.cut("it closed the link")
@@ -76,6 +84,7 @@ class Link:
         self._inbox.put(Letter(self, {"kind": GONE}, _NOTHING))
         if sender:
             sender.join()
+        caller.join(self._timeout)
         with suppress(Empty):
             while True:
                 self._outbox.get_nowait()
@@ -114,9 +123,16 @@ class Link:
 
     def _explained(self, error: Exception) -> str:
         words = str(error).partition("\n")[0]
-        if "timed out" in words.lower() or "timeout" in words.lower():
+        if isinstance(error, TimeoutError) or "timed out" in words.lower() or "timeout" in words.lower():
             return f"it was silent for {self._timeout:g} s (handover_timeout)"
         return "its connection has closed" if "gloo" in words else words[:300]
+
+
+def _fulfil(future: Future[Any], work: Callable[[], Any]) -> None:
+    try:
+        future.set_result(work())
+    except Exception as error:
+        future.set_exception(error)
 
 
 class Listener:

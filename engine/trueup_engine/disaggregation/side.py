@@ -5,7 +5,7 @@ from abc import abstractmethod
 from contextlib import suppress
 from pathlib import Path
 from queue import Empty, SimpleQueue
-from typing import Any, ClassVar, NoReturn
+from typing import Any, ClassVar, Literal, NoReturn
 
 from trueup_engine import options
 from trueup_engine.disaggregation.identity import difference, identity
@@ -43,6 +43,13 @@ class Side(Engine):
     def update_weights(self, source: Any) -> NoReturn:
         raise Unsupported("a disaggregated engine cannot update its weights: its peers would no longer match")
 
+    def release_memory(self, weights: Literal["keep", "offload", "discard"] = "keep") -> None:
+        if weights == "discard":
+            raise Unsupported(
+                "a disaggregated engine cannot discard its weights, since it takes no update; offload them"
+            )
+        super().release_memory(weights)
+
     def read_letters(self, wait: float = 0.0) -> None:
         """Every step does this. It waits up to so many seconds for the first."""
         with suppress(Empty):
@@ -65,7 +72,7 @@ class Side(Engine):
                     self._mismatch(link, problem)
                 else:
                     self._matched.add(link)
-        except (LookupError, TypeError, ValueError) as error:
+        except (LookupError, OverflowError, TypeError, ValueError) as error:
             self._matched.discard(link)
             link.cut(f"it sent a letter that makes no sense: {error!r:.200}")
 
