@@ -7,6 +7,7 @@ import torch
 from safetensors.torch import load_file
 
 from trueup.tiny import write_tiny
+from trueup.tiny.drafts import add_nextn
 from trueup_engine import BadCheckpoint, BadOption, Engine, EngineError
 from trueup_engine.updates import copying
 from trueup_engine.updates.walking import members
@@ -81,6 +82,27 @@ def test_a_trainers_parameters_are_copied_in_place(engine, other):
         assert torch.equal(answer(engine).logits, answer(fresh).logits)
     assert graphs and all(engine.replay.buckets[key] is bucket for key, bucket in graphs.items())
     assert [each.data_ptr() for each in tensors_of(engine)] == addresses
+
+
+def test_the_nextn_layer_is_updated_if_the_source_has_it(tmp_path):
+    def guesses(engine):
+        seen = []
+        engine.on_draft = seen.append
+        answer(engine)
+        return torch.stack([each.logits for each in seen])
+
+    old, new = (add_nextn("glm4_moe", write_tiny("glm4_moe", tmp_path / str(seed), seed), seed) for seed in (0, 1))
+    with Engine(new, "cpu", speculate="nextn") as fresh:
+        expected, [prefix] = guesses(fresh), fresh.spec.unused
+    tensors, join = load_file(new / "model.safetensors"), f"{prefix}eh_proj.weight"
+    with Engine(old, "cpu", speculate="nextn") as engine:
+        with pytest.raises(BadCheckpoint, match=f"{join} has shape"):
+            engine.update_weights(tensors | {join: torch.ones(1, 1)})
+        for source in (new, {name: each for name, each in tensors.items() if not name.startswith(prefix)}):
+            engine.release_memory("discard")
+            engine.update_weights(source)
+            engine.restore_memory()
+            assert torch.equal(guesses(engine), expected)
 
 
 def test_an_interrupted_update_serves_nothing(engine, other, monkeypatch):

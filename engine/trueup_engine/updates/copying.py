@@ -18,6 +18,7 @@ from trueup_engine.model import Block, Model
 from trueup_engine.ops.packing import PackedWeight
 from trueup_engine.parallel.experts import SpreadExperts
 from trueup_engine.rank import Rank
+from trueup_engine.speculation.draft_model import DraftModel
 from trueup_engine.updates.walking import members
 from trueup_engine.weights import Weights
 
@@ -66,13 +67,27 @@ def _rebuilt(rank: Rank, weights: Weights) -> Iterator[tuple[str, Any, Any]]:
     try:
         yield "", rank.model, Model(weights, replace(rank.mesh, layers=range(0)))
         for layer, block in rank.model.blocks.items():
-            new = Block(layer, replace(weights, layer=layer), rank.mesh)
-            if isinstance(block.mlp, SpreadExperts):
-                new.mlp.place(block.mlp.placement)
-            yield f"layer {layer}'s ", block, new
+            yield _paired(layer, block, Block(layer, replace(weights, layer=layer), rank.mesh))
+        yield from _rebuilt_nextn(rank, weights)
     except torch.OutOfMemoryError as error:
         problem = "has no room for a second embedding, head and layer: call release_memory first"
         raise BadOption(f"{weights.storage.device} {problem}") from error
+
+
+def _rebuilt_nextn(rank: Rank, weights: Weights) -> Iterator[tuple[str, Any, Any]]:
+    """It is a part of the checkpoint, but a trainer's model often lacks it. Then it stays as it is."""
+    source, spec = rank.setup.head, weights.model
+    if rank.drafting and source and not source.folder and weights.files.names_under(spec.unused[0]):
+        head, old = source.read(spec), rank.drafting.model
+        new = DraftModel(head, weights.files, weights.pack, rank.model, rank.mesh)
+        yield "the draft model's ", old, new
+        yield _paired(head.layer, old.blocks[head.layer], new.blocks[head.layer])
+
+
+def _paired(layer: int, old: Block, new: Block) -> tuple[str, Block, Block]:
+    if isinstance(old.mlp, SpreadExperts):
+        new.mlp.place(old.mlp.placement)
+    return f"layer {layer}'s ", old, new
 
 
 def _form(part: Any) -> dict[str, Any]:
