@@ -1,7 +1,10 @@
 import pytest
 import torch
 
+from trueup.tiny import write_tiny
+from trueup.tiny.adapters import write_adapter
 from trueup_engine import BadOption, Engine
+from trueup_reference import load_model
 
 DRAWN = {"max_tokens": 12, "temperature": 0.8, "seed": 1, "ignore_eos": True}
 SPLIT = {"split_layers": 1, "split_tokens": 16}
@@ -59,6 +62,24 @@ def test_a_failed_slice_or_an_update_starts_the_prefill_again(tiny, prompts):
         engine.restore_memory()
         assert drained(engine)[request].logprobs == expected.logprobs
         engine.check_integrity()
+
+
+def test_adapters_and_weights_change_between_two_layers(tmp_path, prompts):
+    old, new = (write_tiny("nemotron_h", tmp_path / str(seed), seed) for seed in (0, 1))
+    adapter, [long] = write_adapter(old, tmp_path / "adapter"), prompts(50)
+    with Engine(old, "cpu", step_tokens=32, **SPLIT) as engine:
+        engine.load_adapter("used", adapter)
+        for weights, change in (
+            (old, lambda: engine.load_adapter("other", adapter)),
+            (old, lambda: engine.unload_adapter("other")),
+            (new, lambda: engine.update_weights(new)),
+        ):
+            engine.evict()
+            request = engine.submit(long, adapter="used", max_tokens=1, logits_from=49)
+            engine.step()
+            change()
+            expected = load_model(weights, adapter).logits(long)[-1]
+            assert abs(expected - drained(engine)[request].logits[0].numpy()).max() < 1e-3
 
 
 def test_the_pages_of_an_aborted_prefill_are_cleared(tiny, prompts):
