@@ -70,7 +70,7 @@ def test_the_goldens_are_complete_current_and_small():
 def test_every_dtype_and_option_is_stored(op):
     operation, cases = load_operation(op), read_goldens(GOLDEN).sets[op].cases
     assert {case.dtypes[0] for case in cases} == {*ARITHMETIC, *["fp8"] * bool(operation.fp8_parameters)}
-    edges = operation.edge_cases(Scope(frozenset(operation.optional), ("bf16",)))
+    edges = operation.edge_cases(Scope(frozenset(operation.optional), ("bf16", "e4m3")))
     assert {name for case in cases for name in case.needs} == {name for _, case in edges for name in case.parameters()}
 
 
@@ -182,7 +182,7 @@ def test_a_bad_manifest_is_refused_by_name(folder, edit, words):
             work()
 
 
-@pytest.mark.parametrize("pattern", ["rope-*.safetensors", "llama-*/model.safetensors", "llama-*/config.json"])
+@pytest.mark.parametrize("pattern", ["rope-*.safetensors", "qwen3_next-*/model.safetensors", "llama4-*/config.json"])
 def test_a_corrupt_or_missing_file_is_refused_by_name(folder, pattern):
     (path,) = folder.glob(pattern)
     path.write_bytes(path.read_bytes()[:-2] + b"\xff\xff")

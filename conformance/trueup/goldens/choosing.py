@@ -1,7 +1,8 @@
 """Which cases of an operation are stored: small, contiguous ones that between them use every dtype and option."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import fields
+from types import MappingProxyType
 from typing import Any
 
 from trueup.contract import Case, Operation, Scope
@@ -43,6 +44,7 @@ _ATTENTION: tuple[Sketch, ...] = (
     {"requests": ((1, 9),), "kv_heads": 3, "group": 7, "dk": 80, "page_size": 1, "pages": "shuffled"},
     {"dtype": "fp16", "requests": ((2, 6),), "dk": 192, "dv": 128, "page_size": 4},
     MLA | {"requests": ((1, 7),), "group": 4, "page_size": 4},
+    _MIXED | {"requests": ((5, 3), (2, 18)), "causal": False, "cross": True, "dk": 32},
 )
 _DRAWS: Sketch = {"draws": 768, "vocab": 6}
 _SAMPLE: tuple[Sketch, ...] = (
@@ -54,15 +56,18 @@ _SAMPLE: tuple[Sketch, ...] = (
     _DRAWS | {"values": "masked", "dtype": "fp16"},
     {"draws": 256, "prompts": 3, "vocab": 8, "top_k": 6, "top_p": 0.4, "values": "flat", "mixed": True},
 )
+# Pairs of features that matter only together, which a covering of single features leaves out.
+_PAIRS: Mapping[str, tuple[Sketch, ...]] = MappingProxyType(
+    {"moe_route": ({"tokens": 9, "experts": 16, "top_k": 2, "groups": 4, "top_groups": 2, "bias": "negative"},)}
+)
 
 
 def chosen_cases(operation: Operation) -> list[tuple[str, Case]]:
     """Each with the matrix's dtype that it serves. An operation with no table here gets some of its edge cases."""
-    sketches = {"attention": _ATTENTION, "sample": _SAMPLE}.get(operation.name)
-    if sketches is None:
-        return list(_covering(operation))
-    cases = (operation.case_type(**sketch) for sketch in sketches)
-    return [("fp8" if getattr(case, "kv_dtype", None) else case.dtype, case) for case in cases]
+    table = {"attention": _ATTENTION, "sample": _SAMPLE}.get(operation.name)
+    covering = [] if table else list(_covering(operation))
+    cases = (operation.case_type(**sketch) for sketch in table or _PAIRS.get(operation.name, ()))
+    return covering + [("fp8" if getattr(case, "kv_dtype", None) else case.dtype, case) for case in cases]
 
 
 def _covering(operation: Operation) -> Iterator[tuple[str, Case]]:

@@ -1,5 +1,6 @@
 """An operation's goldens: how they are made, what the reference makes of stored inputs, and the rules that judge."""
 
+import json
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
@@ -38,7 +39,8 @@ def make_goldens(op: str) -> Iterator[Golden]:
         problem = operation.problem(case)
         arguments = problem.arguments("cpu")
         inputs = {name: _array(value) for name, value in arguments.items() if isinstance(value, Tensor)}
-        scalars = {name: value for name, value in arguments.items() if name not in inputs}
+        others = {name: value for name, value in arguments.items() if name not in inputs}
+        scalars = json.loads(json.dumps(others))  # as they will be read back
         expected = _from_reference(case, inputs | scalars, STANDARD)
         outputs = [
             {"name": name, "dtype": each.dtype, "in_place": name in problem.written} for name, each in expected.items()
