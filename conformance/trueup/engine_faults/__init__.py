@@ -2,6 +2,8 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
 from trueup.results import Result
 
@@ -12,3 +14,8 @@ class EngineFault:
     kind: str
     description: str
     detect: Callable[[], Result]  # runs the checks against the faulty engine: "fail" means caught
+
+
+def wrap(owner: object, method: str, wrapper: Callable[..., Any]) -> None:
+    """On this one object. The wrapper gets the real method, and then its arguments."""
+    setattr(owner, method, partial(wrapper, getattr(owner, method)))

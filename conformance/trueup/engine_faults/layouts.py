@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from trueup.engine_faults import EngineFault
+from trueup.engine_faults import EngineFault, wrap
 from trueup.results import Result
 from trueup_engine import Engine
 from trueup_engine.checkpoint import TensorFiles
@@ -74,10 +74,6 @@ class _Faulty(Stage):
             return verify_here(plan, partial(ranks.engine, kind=engine))
 
 
-def _wrap(owner: Any, method: str, wrapper: Callable[..., Any]) -> None:
-    setattr(owner, method, partial(wrapper, getattr(owner, method)))
-
-
 def _then(pending: Pending, change: Callable[[Tensor], Tensor]) -> Pending:
     return lambda: change(pending())
 
@@ -89,7 +85,7 @@ class AllReducedAndReduceScattered(_Faulty):
 
     def plant(self) -> None:
         link: Any = self.mesh.attention.link
-        _wrap(
+        wrap(
             link,
             "reduce_scatter",
             lambda real, x, counts, name: real(link.sum(x, name) if "attention" in name else x, counts, name),
@@ -127,7 +123,7 @@ class ScatteredRowsSummedBetweenStages(_Faulty):
             real(into)
             into.copy_(self.mesh.stage.sum(into, "the received rows"))
 
-        _wrap(self.relay, "receive", receive)
+        wrap(self.relay, "receive", receive)
 
 
 class GatherAddsReplicas(_Faulty):
@@ -136,7 +132,7 @@ class GatherAddsReplicas(_Faulty):
     kind, layout, found = _SUMMED, "tp=4,dp=2", "layer 0, gate_up_proj"
 
     def plant(self) -> None:
-        _wrap(self.mesh.stage.link, "all_gather", lambda real, *given: _then(real(*given), lambda x: 2 * x))
+        wrap(self.mesh.stage.link, "all_gather", lambda real, *given: _then(real(*given), lambda x: 2 * x))
 
 
 class GatherAliasesItsInput(_Faulty):
@@ -145,7 +141,7 @@ class GatherAliasesItsInput(_Faulty):
     kind, layout, found = _PADDING, "tp=2,dp=2", "its input x is not the result that should feed it"
 
     def plant(self) -> None:
-        _wrap(self.mesh.stage.link, "all_gather", lambda real, x, *rest: real(x * bool(self.mesh.rank), *rest))
+        wrap(self.mesh.stage.link, "all_gather", lambda real, x, *rest: real(x * bool(self.mesh.rank), *rest))
 
 
 class _InTurn(Group):
@@ -216,7 +212,7 @@ class HeadRowsGatheredInWrongOrder(_Faulty):
                 real(x, counts, name), lambda rows: rows.flip(0) if self.mesh.rank and "head" in name else rows
             )
 
-        _wrap(self.mesh.stage.link, "all_gather", all_gather)
+        wrap(self.mesh.stage.link, "all_gather", all_gather)
 
 
 class PoolIgnoresLayerRange(_Faulty):
@@ -239,7 +235,7 @@ class GatheredByMaxReadBySum(_Faulty):
             padded = functional.pad(x, (0, 0, 0, max(counts) - len(x)))
             return _then(real(padded, [max(counts)] * len(counts), name), lambda rows: rows[: sum(counts)])
 
-        _wrap(self.mesh.stage.link, "all_gather", all_gather)
+        wrap(self.mesh.stage.link, "all_gather", all_gather)
 
 
 class GatherLengthStaleOnReplay(_Faulty):
@@ -255,7 +251,7 @@ class GatherLengthStaleOnReplay(_Faulty):
             kept = x[: self.live]
             return real(functional.pad(kept, (0, 0, 0, len(x) - len(kept))), *rest)
 
-        _wrap(self.mesh.stage.link, "all_gather", all_gather)
+        wrap(self.mesh.stage.link, "all_gather", all_gather)
 
     def hidden(self, steps: Sequence[Step], record: Recorder | None) -> Tensor:
         shape = self.replay and self.replay.shape(steps)
@@ -282,7 +278,7 @@ class OneUlpOnOneRank(_Faulty):
             nudged = self.mesh.rank and "layer 1's mlp" in name
             return _then(real(x, name), lambda total: total.nextafter(2 * total) if nudged else total)
 
-        _wrap(self.mesh.stage.link, "all_reduce", all_reduce)
+        wrap(self.mesh.stage.link, "all_reduce", all_reduce)
 
 
 class OneCopyOfANormIsOneUlpOff(_Faulty):

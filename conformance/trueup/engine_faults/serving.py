@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from trueup.engine_faults import EngineFault
+from trueup.engine_faults import EngineFault, wrap
 from trueup.invariance import GROUPS, SHARPEST, STATE_MACHINE, SUITE, Effort, Setup
 from trueup.invariance.search import check_group
 from trueup.results import Result
@@ -40,16 +40,11 @@ class _Faulty(Engine):
         raise NotImplementedError
 
 
-def _wrap(owner: object, method: str, wrapper: Callable[..., Any]) -> None:
-    """On this one object. The wrapper gets the real method, and then its arguments."""
-    setattr(owner, method, partial(wrapper, getattr(owner, method)))
-
-
 class _Misprepared(_Faulty):
     """The device is given another step than the one that was scheduled."""
 
     def plant(self) -> None:
-        _wrap(self.runner, "prepare", lambda real, step, buffers: real(self.altered(step, buffers), buffers))
+        wrap(self.runner, "prepare", lambda real, step, buffers: real(self.altered(step, buffers), buffers))
 
     def altered(self, step: Step, buffers: StepBuffers) -> Step:
         raise NotImplementedError
@@ -103,7 +98,7 @@ class PageSizeTakenForPowerOfTwo(_Faulty):
                 inputs.slots.copy_(inputs.slots // size * size + (run.positions & size - 1))
             return run
 
-        _wrap(self.runner, "prepare", prepare)
+        wrap(self.runner, "prepare", prepare)
 
 
 class PrefixKeyMissesLastToken(_Faulty):
@@ -112,7 +107,7 @@ class PrefixKeyMissesLastToken(_Faulty):
     kind, aimed_at = "prefix ownership or key", "prefix-hits"
 
     def plant(self) -> None:
-        _wrap(self.cache, "page_key", lambda real, *arguments: real(*arguments)[:-1])
+        wrap(self.cache, "page_key", lambda real, *arguments: real(*arguments)[:-1])
 
 
 class AbortPublishesUnwrittenPage(_Faulty):
@@ -127,7 +122,7 @@ class AbortPublishesUnwrittenPage(_Faulty):
                 self.cache.advance(lease, missing)
             return real(request_id)
 
-        _wrap(self.scheduler, "remove", remove)
+        wrap(self.scheduler, "remove", remove)
 
 
 class EvictedPageStaysInTree(_Faulty):
@@ -140,7 +135,7 @@ class EvictedPageStaysInTree(_Faulty):
             group.freed.append(group.idle.popitem(last=False)[0])
 
         for group in self.cache.groups:
-            _wrap(group, "evict_oldest", partial(evict_oldest, group))
+            wrap(group, "evict_oldest", partial(evict_oldest, group))
 
 
 class HitIgnoresWindowPool(_Faulty):
@@ -157,7 +152,7 @@ class HitIgnoresWindowPool(_Faulty):
                 node.pages.setdefault(groups[1].index, PADDING_PAGE)
             return path, fork
 
-        _wrap(self.cache, "_match", match)
+        wrap(self.cache, "_match", match)
 
 
 class StalePageTableOnReplay(_Misprepared):
@@ -183,7 +178,7 @@ class PaddingKeepsOldSlots(_Faulty):
                 inputs.slots.copy_(earlier)
             return run
 
-        _wrap(self.runner, "prepare", prepare)
+        wrap(self.runner, "prepare", prepare)
 
 
 class PaddingCountsInScale(_Faulty):
@@ -196,7 +191,7 @@ class PaddingCountsInScale(_Faulty):
             scale = hidden.abs().max()
             return real(step, hidden / scale * scale, record)
 
-        _wrap(self.runner, "logits", logits)
+        wrap(self.runner, "logits", logits)
 
 
 class ScaleSharedByBatch(_Faulty):
@@ -209,7 +204,7 @@ class ScaleSharedByBatch(_Faulty):
             unit = hidden[: step.rows].abs().max() / 127
             return real(step, (hidden / unit).round() * unit if len(step.request_ids) > 1 else hidden, record)
 
-        _wrap(self.runner, "logits", logits)
+        wrap(self.runner, "logits", logits)
 
 
 class SeedDependsOnRow(_Faulty):
@@ -240,7 +235,7 @@ class WindowSlotsNotTranslated(_Faulty):
                     inputs.slots.copy_(torch.from_numpy(step.slots(FULL)) % inputs.caches[0].shape[:2].numel())
             return run
 
-        _wrap(self.runner, "prepare", prepare)
+        wrap(self.runner, "prepare", prepare)
 
     def affects(self, buffers: StepBuffers) -> bool:
         return True
@@ -264,7 +259,7 @@ class WindowPageFreedEarly(_Faulty):
         def first_page(real: Callable[..., int], group: PageGroup, computed: int) -> int:
             return min(real(group, computed + 1), computed // self.cache.page_size)
 
-        _wrap(self.cache, "first_page", first_page)
+        wrap(self.cache, "first_page", first_page)
 
 
 class ReservedPageLeaks(_Faulty):
@@ -278,7 +273,7 @@ class ReservedPageLeaks(_Faulty):
                 del table[self.cache.pages_for(lease.computed) :]
             real(lease)
 
-        _wrap(self.cache, "close", close)
+        wrap(self.cache, "close", close)
 
 
 class EvictionLeaksPage(_Faulty):
@@ -293,7 +288,7 @@ class EvictionLeaksPage(_Faulty):
                 group.freed.pop()
             return evicted
 
-        _wrap(self.cache, "evict", evict)
+        wrap(self.cache, "evict", evict)
 
 
 class PreemptionLosesLastToken(_Faulty):
@@ -309,7 +304,7 @@ class PreemptionLosesLastToken(_Faulty):
                     request.wanted_from = min(request.wanted_from, len(request.tokens) - 1)
             return real(step, outcomes)
 
-        _wrap(self.scheduler, "commit", commit)
+        wrap(self.scheduler, "commit", commit)
 
 
 def _detect(fault: type[_Faulty]) -> Result:

@@ -10,9 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from trueup.engine_faults import EngineFault
+from trueup.engine_faults import EngineFault, wrap
 from trueup.engine_faults.ascend import _updating, _without_drafts
-from trueup.engine_faults.layouts import _wrap
 from trueup.results import Result
 from trueup.speculating import Trial
 from trueup.speculating.checking import check
@@ -65,7 +64,7 @@ def _plan(family: str, speculate: str = "ngram", branches: int = 3, layout: str 
 def _running(edit: Callable[[Step], Step], *, in_draft: bool = False) -> Plant:
     def plant(engine: Any) -> None:
         rank = engine._loop.rank.drafting if in_draft else engine._loop.rank
-        _wrap(rank.runner, "prepare", lambda real, step, buffers: real(edit(step), buffers))
+        wrap(rank.runner, "prepare", lambda real, step, buffers: real(edit(step), buffers))
 
     return plant
 
@@ -88,7 +87,7 @@ def _dirty_if_draft_sized(step: Step) -> Step:
 
 
 def _no_moves(rank: Any) -> None:
-    _wrap(rank, "tidy", lambda real, chores: real({key: each._replace(moves=[]) for key, each in chores.items()}))
+    wrap(rank, "tidy", lambda real, chores: real({key: each._replace(moves=[]) for key, each in chores.items()}))
 
 
 def _state_by_count(engine: Any) -> None:
@@ -97,7 +96,7 @@ def _state_by_count(engine: Any) -> None:
         slots[len(path)], slots[1 + path[-1]] = slots[1 + path[-1]], slots[len(path)]
         real(lease, path)
 
-    _wrap(engine.cache, "keep", keep)
+    wrap(engine.cache, "keep", keep)
 
 
 def _features_by_count(engine: Any) -> None:
@@ -105,14 +104,14 @@ def _features_by_count(engine: Any) -> None:
         updates, path = real(*arguments)
         return updates, range(len(path))
 
-    _wrap(engine.speculator, "commit", commit)
+    wrap(engine.speculator, "commit", commit)
 
 
 def _levels_at_one_position(engine: Any) -> None:
     def step(real: Callable[..., Step], lane: Any, works: Any, level: int) -> Step:
         return replace(right := real(lane, works, level), positions=right.positions - level)
 
-    _wrap(engine.drafter, "step", step)
+    wrap(engine.drafter, "step", step)
 
 
 def _without_d2t(engine: Any) -> None:
@@ -131,8 +130,8 @@ def _with_outcomes(edit: Callable[[Draft, int, Scored], int]) -> Plant:
 
     def plant(engine: Any) -> None:
         wanted = {"top_logprobs": VOCABULARY}
-        _wrap(engine, "_request", lambda real, prompt, params, changes: real(prompt, params, changes | wanted))
-        _wrap(engine.speculator, "commit", commit)
+        wrap(engine, "_request", lambda real, prompt, params, changes: real(prompt, params, changes | wanted))
+        wrap(engine.speculator, "commit", commit)
 
     return plant
 
@@ -161,7 +160,7 @@ def _with_nodes(edit: Callable[[_Node, Request], _Node]) -> Plant:
         edited = [edit(each, owners[each.seed]) if isinstance(each, _Node) else each for each in list[Any](views)]
         return real(replace(nodes, drafts=()), hidden, edited, *others)
 
-    return lambda engine: _wrap(engine._loop, "_read_out", read_out)
+    return lambda engine: wrap(engine._loop, "_read_out", read_out)
 
 
 def _one_seed(node: _Node, request: Request) -> _Node:
@@ -178,7 +177,7 @@ def _any_parent(engine: Any) -> None:
         *others, draft, outcomes = arguments
         return real(*others, _AnyParent(draft.tokens, draft.parents), outcomes)
 
-    _wrap(engine.speculator, "commit", commit)
+    wrap(engine.speculator, "commit", commit)
 
 
 class SplitByRequests(Stage):
@@ -253,7 +252,7 @@ SPECULATION_FAULTS = (
                      "does not follow from its logits", _EAGLE3, _without_d2t),
     SpeculationFault("page-key-without-next-token", _PREFIX, "a draft's keys are reused before another next token",
                      "parts at a page's end", replace(_EAGLE3, size=6),
-                     lambda engine: _wrap(engine.cache, "page_key", lambda real, *given: real(*given)[:-1])),
+                     lambda engine: wrap(engine.cache, "page_key", lambda real, *given: real(*given)[:-1])),
     SpeculationFault("rejected-guess-drawn-again", _BIASED, "after a rejection, the guess is not taken out of the draw",
                      "biased", _SAMPLES, _second_chance),
     SpeculationFault("likeliest-guess-always-holds", _BIASED, "a guess is accepted whenever greedy decoding would",
