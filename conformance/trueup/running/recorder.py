@@ -10,7 +10,7 @@ import pytest
 from trueup.bundled import bundled
 from trueup.errors import CannotRun
 from trueup.result_files import Journal, result_from_data
-from trueup.results import Result, run_status
+from trueup.results import SINGLE_RANK, Result, run_status
 from trueup.running.jobs import Job, Settings
 from trueup.running.known_failures import read_known_failures
 from trueup.running.lab import RESULT, Lab
@@ -112,8 +112,12 @@ class Recorder:
         return exitstatus
 
     def _add_missing_cells(self, reason: str) -> None:
+        """Most suites have no jobs on several ranks, so selecting them does not miss a backend's layouts."""
         seen = {result.cell for result in self.results}
+        backends = {(result.hardware, result.target) for result in self.results}
         for cell in self.matrix.cells:
+            if cell.layout != SINGLE_RANK and (cell.hardware, cell.target) in backends:
+                continue
             result = Job(cell, "matrix", "").blank_result()
             if cell in self.required and result.cell not in seen:
                 result.required, result.reason = True, reason
