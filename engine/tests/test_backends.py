@@ -148,3 +148,16 @@ def test_one_long_request_is_spread_over_the_chip():
     (launch,) = H100.plan(SPEC, ragged([1] * 64, [512] * 63 + [65536]), Buffers(CPU)).launches
     spans = launch.items[:, 4] - launch.items[:, 3]
     assert spans.max() <= 2 * spans.sum() * SPEC.kv_heads / (132 * launch.tiling.programs)
+
+
+@pytest.mark.parametrize("kv_dtype", [torch.bfloat16, torch.float8_e4m3fn])
+@pytest.mark.parametrize("group", [5, 7, 8])
+def test_a_graph_has_tiles_for_nested_prefixes_that_just_overfill_one(group, kv_dtype):
+    spec = AttentionSpec(group, 1, 128, 128, 16, torch.bfloat16, kv_dtype, torch.device("cpu"), 1.0)
+    for requests in range(2, 40):
+        table = np.arange(requests * 28, dtype=np.int32).reshape(requests, 28) + 2
+        lengths, buffers = np.ones(requests, np.int32), Buffers(spec.device, static=True)
+        unshared = H100.plan(spec, Ragged(lengths, 448 * lengths, table, requests), buffers)
+        table[:, :16], table[: requests // 2 + 1, 16:24] = table[0, :16], table[0, 16:24]
+        shared = H100.plan(spec, Ragged(lengths, 448 * lengths, table, requests), buffers)
+        assert [each.items.shape for each in shared.launches] == [each.items.shape for each in unshared.launches]

@@ -223,7 +223,9 @@ def _share_out(
         if tiling is narrow:
             tiles += LEVELS * sharing_rows // tiling.rows + requests // 2 * may_share
         else:
-            tiles = tiles * (not all_narrow) + LEVELS * (sharing_rows // (most_narrow + 1))
+            # A span's wide tiles are over half full on average.
+            spanning = LEVELS * (sharing_rows // (tiling.rows // 2)) * (sharing_rows > most_narrow)
+            tiles = tiles * (not all_narrow) + spanning
         if tiles if static else own_spans or rows.any():
             lanes = max(1, tiling.programs * (chip.multiprocessors if chip else 1) // spec.kv_heads)
             shares.append(Share(tiling, lanes, rows, own_spans))
