@@ -75,7 +75,7 @@ def _search(session: Session, seed: int, limit: float | None, patience: float) -
     start, budget, patience = time.monotonic(), limit or DEFAULT_BUDGET, limit or patience
 
     def spent() -> float:
-        return time.monotonic() - start - session.explaining_seconds
+        return time.monotonic() - start - session.explainer.seconds
 
     def failed() -> bool:
         return bool(session.result.findings)

@@ -1,6 +1,5 @@
 """The engine's public face."""
 
-import logging
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from contextlib import closing
@@ -13,35 +12,31 @@ import torch
 from torch import Tensor
 
 from trueup_engine import options, pools
-from trueup_engine.backends.base import Backend
-from trueup_engine.backends.fallback import describe_fallback
 from trueup_engine.cache.integrity import check_cache
-from trueup_engine.cache.manager import CacheManager
-from trueup_engine.checkpoint import locate, read_json, require_used
+from trueup_engine.checkpoint import locate, read_json
 from trueup_engine.collecting import without_collections
 from trueup_engine.errors import BadOption, BadRequest, EngineError
 from trueup_engine.families import parse_config
 from trueup_engine.images import ImagePrompt
 from trueup_engine.intake import Intake, Prompt
-from trueup_engine.lanes import Lanes, Stats
+from trueup_engine.lanes import Stats
 from trueup_engine.layout import Layout
-from trueup_engine.mesh import Mesh, require_fit
+from trueup_engine.mesh import require_fit
 from trueup_engine.multiplexing import Multiplexer, require_splittable
 from trueup_engine.options import BackendChoice
-from trueup_engine.parallel.crews import Children, Peers, under_torchrun
 from trueup_engine.parallel.pipeline import Pipeline
 from trueup_engine.parallel.pool import RankPool
 from trueup_engine.parallel.stage import Stage
 from trueup_engine.params import SamplingParams
-from trueup_engine.rank import Loaded, Rank, Setup
+from trueup_engine.rank import Setup
 from trueup_engine.replay import Replay
 from trueup_engine.request import Completion, Request, Update
-from trueup_engine.scheduler import Scheduler
 from trueup_engine.solo import Solo
 from trueup_engine.spec import Storage
 from trueup_engine.speculation.choosing import choose_speculator
 from trueup_engine.speculation.drafter import Drafter, DraftLogits
 from trueup_engine.speculation.drafts import Proposer
+from trueup_engine.startup import Startup
 from trueup_engine.trace import StepTrace, Trace
 from trueup_engine.updates.upkeep import Upkeep
 
@@ -126,16 +121,18 @@ class Engine(Upkeep):
         if self.speculator:
             longest = max(graph_tokens, draft_tokens + 1)
             setup = replace(setup, graph_tokens=longest, trees=self.speculator.trees, head=head)
-        solo: Any = partial(self.multiplexer, layers=split_layers, least_tokens=split_tokens) if split_layers else Solo
-        self._loop: Solo | Pipeline
-        if self.layout.ranks == 1:
-            rank = Rank(setup, Mesh.of(self.layout, 0, len(self.spec.layers)))
-            sizes = self._agree([rank.loaded()], backends)
-            self.graphs = rank.allocate(sizes, self._replays(graphs, backends))
-            self.lanes = self._lanes(sizes, setup, prefix_cache)
-            self._loop, self.runner, self.replay = solo(rank, self.lanes[0]), rank.runner, rank.replay
+        startup = Startup(setup, self.spec, backends, self.speculator, prefix_cache)
+        if self.layout.ranks > 1:
+            started = startup.on_ranks(self.stage, ranks, rank_timeout)
+        elif split_layers:
+            started = startup.alone(partial(self.multiplexer, layers=split_layers, least_tokens=split_tokens))
         else:
-            self._start_ranks(setup, backends, ranks, rank_timeout, prefix_cache)
+            started = startup.alone(Solo)
+        self._loop, self.lanes, self.fallbacks, self.graphs = started
+        if isinstance(self._loop, Solo):
+            self.runner, self.replay = self._loop.rank.runner, self._loop.rank.replay
+        else:
+            self.transport = self._loop.crew.transport
         self.scheduler, self.cache = self.lanes[0], self.lanes[0].cache
         self._steps = 0
         self._closed = False
@@ -264,51 +261,16 @@ class Engine(Upkeep):
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _start_ranks(
-        self, setup: Setup, backends: Sequence[Backend], pool: RankPool | None, timeout: float, prefix_cache: bool
-    ) -> None:
-        peers = under_torchrun() and pool is None
-        crew = Peers(setup, timeout, self.stage) if peers else Children(setup, pool, timeout, self.stage)
-        try:
-            sizes = self._agree(crew.call("loaded"), backends)
-            graphs = setup.graphs if crew.transport != "gloo" else bool(setup.graphs)
-            self.graphs = crew.call("allocate", sizes, self._replays(graphs, backends))[0]
-        except BaseException:
-            crew.close()
-            raise
-        self.lanes = self._lanes(sizes, setup, prefix_cache)
-        self._loop, self.transport = Pipeline(crew, self.layout, self.lanes), crew.transport
-
-    def _agree(self, loaded: Sequence[Loaded], backends: Sequence[Backend]) -> pools.Sizes:
-        require_used([each.unread for each in loaded])
-        self.fallbacks = {layer: why for each in loaded for layer, why in each.fallbacks.items()}
-        if self.fallbacks:
-            names = "+".join(dict.fromkeys(each.name for each in backends))
-            logging.getLogger(__package__).warning(describe_fallback(names, self.fallbacks, self.spec.attention_layers))
-        return pools.Sizes.least([each.sizes for each in loaded])
-
-    def _replays(self, asked: bool | None, backends: Sequence[Backend]) -> bool:
-        return self.device.type != "cpu" and backends[1].capturable and not self.fallbacks if asked is None else asked
-
-    def _lanes(self, sizes: pools.Sizes, setup: Setup, prefix_cache: bool) -> Lanes:
-        def scheduler() -> Scheduler:
-            page_size, limits = setup.storage.page_size, setup.limits
-            cache = CacheManager(
-                sizes.pages,
-                page_size,
-                prefix_cache=prefix_cache,
-                state_slots=sizes.states,
-                lookahead=int(bool(setup.head)),
-            )
-            return Scheduler(
-                cache, limits.step_tokens, limits.max_requests, media=bool(self.spec.vision), speculator=self.speculator
-            )
-
-        return Lanes(scheduler() for _ in range(self.layout.dp))
-
-    def _request(self, prompt: Prompt, params: SamplingParams, changes: dict[str, Any]) -> Request:
+    def _require_open(self) -> None:
         if self._closed:
             raise EngineError("the engine is closed")
+
+    @property
+    def _tracing(self) -> Trace | None:
+        return Trace(self.trace) if callable(self.trace) else self.trace
+
+    def _request(self, prompt: Prompt, params: SamplingParams, changes: dict[str, Any]) -> Request:
+        self._require_open()
         if not isinstance(params, SamplingParams):
             raise BadRequest(f"params must be SamplingParams, not {type(params).__name__}")
         return self.intake.request(prompt, params.updated(changes), self.cache)
@@ -337,20 +299,18 @@ class Engine(Upkeep):
 
     @without_collections()
     def _on_ranks(self, function: Callable[..., Any], *arguments: Any) -> list[Any]:
-        if self._closed:
-            raise EngineError("the engine is closed")
+        self._require_open()
         if isinstance(loop := self._loop, Solo):
             return [loop.apply(function, *arguments)]
-        self._deliver(loop.drain(Trace(self.trace) if callable(self.trace) else self.trace, self.rank_timeout))
+        self._deliver(loop.drain(self._tracing, self.rank_timeout))
         return loop.crew.call("apply", function, *arguments)
 
     def _advance(self) -> None:
-        if self._closed:
-            raise EngineError("the engine is closed")
+        self._require_open()
         if not self.lanes.busy:
             return
         self._require_memory()
-        loop, trace = self._loop, Trace(self.trace) if callable(self.trace) else self.trace
+        loop, trace = self._loop, self._tracing
         if self.drafter:
             self.drafter.catch_up(self.lanes, loop.guess, self.on_draft)
         updates = (

@@ -1,7 +1,5 @@
-"""Gives cases to a worker and keeps the score: records, stand-ins for declined cases, and findings."""
+"""Gives cases to a worker and keeps the score: records, and stand-ins for declined cases."""
 
-import re
-import time
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from itertools import chain, islice
@@ -10,17 +8,15 @@ from pathlib import Path
 from trueup.case_ids import case_id
 from trueup.contract import Case, Scope
 from trueup.dtypes import ARITHMETIC, FP8
-from trueup.harness.findings import make_finding
+from trueup.harness.explaining import Explainer
 from trueup.harness.pace import Pace
-from trueup.harness.shrinking import Failure, minimise
+from trueup.harness.shrinking import Failure
 from trueup.harness.subject import Outcome, Trial
 from trueup.harness.worker import Worker
 from trueup.ops import load_operation
-from trueup.precision import STANDARD
 from trueup.results import Finding, Record, Result
 
 SLOWEST = 3.0  # seconds that a case may be expected to take: a tenth of what counts as a hang
-MOST_FINDINGS = 3
 MOST_CRASHES = 8  # each costs a new process
 
 
@@ -37,6 +33,7 @@ class Session:
         on_case: Callable[[Result], None] = lambda _: None,
     ) -> None:
         self.worker, self.result, self.failures, self.on_case = worker, result, failures, on_case
+        self.explainer = Explainer(worker, result, failures, {} if explained is None else explained)
         self.operation = load_operation(worker.subject.op)
         fp8 = self.operation.fp8_parameters
         possible = (*ARITHMETIC, *(FP8 if fp8 and worker.loaded.parameters.issuperset(fp8) else ()))
@@ -48,14 +45,11 @@ class Session:
         self.scope = Scope(worker.loaded.parameters, wanted, thorough)
         result.precision = tuple(sorted(worker.loaded.precision))
         self.pace = Pace()
-        self.explaining_seconds = 0.0
         self.stopped = False  # more cases would tell nothing new
         self._tried: set[Case] = set()
         self._unjudged: set[Case] = set()  # declined, and their stand-ins too
         self._accepted: Case | None = None
         self._accepts: dict[str, bool] = {}
-        self._assumed = STANDARD
-        self._explained = {} if explained is None else explained
         self._crashes = 0
 
     def edge_cases(self, dtype: str) -> dict[str, list[Case]]:
@@ -137,7 +131,7 @@ class Session:
 
     def _run(self, case: Case) -> Outcome:
         self._tried.add(case)
-        outcome = self.worker.run(Trial(case, self._assumed))
+        outcome = self.worker.run(Trial(case, self.explainer.assumed))
         if outcome.used is not None:
             # An accelerator's time goes to compiling, and no case is large for it.
             if self.worker.subject.device == "cpu":
@@ -158,9 +152,9 @@ class Session:
         if verdict == "advisory":
             self._note_advisory(case)
         if verdict == "fail":
-            start = time.monotonic()
-            self._explain(case, outcome)
-            self.explaining_seconds += time.monotonic() - start
+            self._crashes += outcome.kind in ("crash", "exception") and not self.worker.running
+            self.stopped = self.failures is None or outcome.kind == "hang" or self._crashes >= MOST_CRASHES
+            self.explainer.explain(case, outcome)
 
     def _note_advisory(self, case: Case) -> None:
         """Unless the case fails without the property at stake too, which is a fault like any other."""
@@ -170,42 +164,3 @@ class Session:
         note = f"not required, and not met: {case.advisory()}"
         if note not in self.result.notes and self.result.records[-1].verdict != "fail":
             self.result.notes.append(note)
-
-    def _explain(self, case: Case, outcome: Outcome) -> None:
-        findings = self.result.findings
-        self._crashes += outcome.kind in ("crash", "exception") and not self.worker.running
-        self.stopped = self.failures is None or outcome.kind == "hang" or self._crashes >= MOST_CRASHES
-        if self.failures is None or len(findings) - len(self._assumed) >= MOST_FINDINGS:
-            return
-        finding = next((found for known, found in self._explained.items() if _same(known, case, outcome)), None)
-        if finding is None:
-            failure = minimise(self.worker, Failure(case, outcome), self.worker.history[:-1], self._assumed)
-            fits = failure.outcome.fits
-            if fits and self.worker.run(Trial(case, self._assumed | {fits})).verdict != "pass":
-                failure, fits = replace(failure, outcome=replace(failure.outcome, fits=None)), None
-            finding = make_finding(self.worker.subject, failure, self.failures)
-            if fits and not failure.outcome.diagnosis:
-                # Rounding by design would fail nearly every case, and hide any real fault behind it.
-                self._assumed |= {fits}
-                self.result.notes.append(f"later cases were judged as if --precision {fits} had been given")
-                findings.append(finding)
-                return
-            alike = (found for known, found in self._explained.items() if _wording(known) == _wording(failure))
-            finding = self._explained[failure] = next(alike, finding)
-        if all(finding.case != other.case for other in findings):
-            findings.insert(len(findings) - len(self._assumed), finding)
-
-
-def _wording(failure: Failure) -> object:
-    """Equal for failures whose diagnoses differ only in their numbers."""
-    diagnosis = failure.outcome.diagnosis
-    return re.sub(r"\d[\d.,e+-]*", "#", diagnosis) if diagnosis else failure
-
-
-def _same(known: Failure, case: Case, outcome: Outcome) -> bool:
-    """Whether a new failure has all that an explained one needed, so that shrinking it would lead there again."""
-    if known.outcome.kind != outcome.kind:
-        return False
-    # A kernel that keeps state fails cases of any kind, and each search for the history takes long.
-    stateful = bool(known.history) or not known.repeatable
-    return stateful or (known.case.traits() <= case.traits() and known.case.work()[0] <= case.work()[0])
