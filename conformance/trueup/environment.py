@@ -66,6 +66,12 @@ def _cuda_devices() -> list[dict[str, str]]:
     return [{"hardware": "cuda", "name": name.strip(), "driver": driver.strip()} for name, _, driver in rows if name]
 
 
+def cuda_memory_gib() -> float:
+    """Of all GPUs together. 0 if there is none, or none that tells."""
+    sizes = _output("nvidia-smi", "--query-gpu=memory.total", "--format=csv,noheader,nounits").split()
+    return sum(int(size) for size in sizes if size.isdecimal()) / 1024
+
+
 def _npu_devices() -> list[dict[str, str]]:
     names = re.findall(r"Ascend ?\w+", _output("npu-smi", "info", "-m"))
     driver = _first_match(r"^Version=(.*)", "/usr/local/Ascend/driver/version.info")

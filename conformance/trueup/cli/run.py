@@ -6,12 +6,22 @@ import typer
 
 from trueup.cli._options import Seed
 
-MOST_WORKERS = 8
+MOST_WORKERS = 16
+GIB_PER_WORKER = 3  # of the host's memory, and of the GPUs'
 
 
 class Profile(StrEnum):
     quick = "quick"
     full = "full"
+
+
+def _default_workers(cores: int) -> int:
+    import psutil
+
+    from trueup.environment import cuda_memory_gib
+
+    gib = min(filter(None, (psutil.virtual_memory().total / 2**30, cuda_memory_gib())))
+    return max(1, min(MOST_WORKERS, cores, int(gib / GIB_PER_WORKER)))
 
 
 def command(
@@ -28,7 +38,7 @@ def command(
     shard: Annotated[str | None, typer.Option(metavar="I/N", help="Run one of N equal shares.")] = None,
     matrix: Annotated[Path | None, typer.Option(dir_okay=False, help="Your own matrix file.")] = None,
     workers: Annotated[
-        int | None, typer.Option("-n", "--workers", min=1, help="Processes. [default: one per core, at most 8]")
+        int | None, typer.Option("-n", "--workers", min=1, help="Processes. [default: one per core, if memory allows]")
     ] = None,
 ) -> None:
     """Run every backend, dtype and layout that this machine can, and write the reports."""
@@ -39,7 +49,7 @@ def command(
     from trueup import suites
 
     folder = Path(suites.__file__).parent
-    workers = workers or min(MOST_WORKERS, len(os.sched_getaffinity(0)))
+    workers = workers or _default_workers(len(os.sched_getaffinity(0)))
     if workers > 1:
         os.environ.setdefault("OMP_NUM_THREADS", str(max(1, len(os.sched_getaffinity(0)) // workers)))
     # The user's own pytest settings and plugins have no say here.
@@ -47,7 +57,7 @@ def command(
     os.environ["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
     arguments = [str(folder), "-c", os.devnull, f"--rootdir={folder}", "--noconftest", "--import-mode=importlib"]
     arguments += ["-p", "trueup.plugin", "-p", "xdist.plugin", "-p", "no:cacheprovider", "-q", "--no-header", "-rN"]
-    arguments += ["--assert=plain", "--dist=worksteal", f"-n{workers if workers > 1 else 0}"]
+    arguments += ["--assert=plain", "--dist=load", "--maxschedchunk=1", f"-n{workers if workers > 1 else 0}"]
     arguments += ["-m", markers, "-k", keywords, f"--trueup-profile={profile}", f"--trueup-seed={seed}"]
     arguments += [f"--trueup-out={out}", *(f"--trueup-require={name}" for name in require or ())]
     arguments += [f"--trueup-{name}={value}" for name, value in (("shard", shard), ("matrix", matrix)) if value]

@@ -16,7 +16,7 @@ from trueup.contract import Operation
 from trueup.errors import CannotRun, Unavailable
 from trueup.harness.subject import Subject
 from trueup.stand_in import backend_on
-from trueup_engine.backends import as_function, backend_names
+from trueup_engine.backends import Backend, as_function, backend_names
 
 
 def load_target(subject: Subject) -> Callable[..., Any]:
@@ -44,15 +44,28 @@ def load_target(subject: Subject) -> Callable[..., Any]:
     return function
 
 
-def _backend_function(name: str, op: str, device: str) -> Callable[..., Any]:
+def installed_backend(name: str, device: str) -> Backend:
     if name not in backend_names():
         raise CannotRun(
             f"{name!r} is neither FILE.py:FUNCTION, module:FUNCTION nor a backend ({', '.join(backend_names())})"
         )
     try:
-        backend = backend_on(name, device)
+        return backend_on(name, device)
     except ImportError as error:
         raise Unavailable(f"the {name} backend is not installed: {error}") from None
+
+
+def why_absent(backend: str, device: str) -> str:
+    """Empty if it is installed."""
+    try:
+        installed_backend(backend, device)
+    except Unavailable as error:
+        return str(error)
+    return ""
+
+
+def _backend_function(name: str, op: str, device: str) -> Callable[..., Any]:
+    backend = installed_backend(name, device)
     return as_function(backend) if op == "attention" else getattr(backend.ops, op)
 
 

@@ -11,16 +11,17 @@ LOAD_SECONDS = 300.0
 
 
 class Worker:
-    def __init__(self, subject: Subject, timeout: float | None = None) -> None:
+    def __init__(self, subject: Subject, timeout: float | None = None, process: Isolated | None = None) -> None:
+        """It begins in `process`, if that is given, and then owns it."""
         self.subject = subject
         # Vendor libraries compile for minutes on a first call.
         self.timeout = timeout or (30.0 if subject.device == "cpu" else 300.0)
         self.history: list[Case] = []  # what the current process has been given
         self._process: Isolated | None = None
-        self.loaded = self._start()
+        self.loaded = self._start(process)
 
-    def _start(self) -> Loaded:
-        self._process, self.history = Isolated(), []
+    def _start(self, process: Isolated | None = None) -> Loaded:
+        self._process, self.history = process or Isolated(), []
         try:
             self._process.call("trueup.harness.judge:Judge", self.subject, timeout=LOAD_SECONDS, keep=True)
             return self._process.call(".loaded", timeout=LOAD_SECONDS)
@@ -52,6 +53,11 @@ class Worker:
         if self.subject.device != "cpu" and outcome.kind == "exception":
             self.stop()  # a device error sticks to its process
         return outcome
+
+    def release(self) -> Isolated | None:
+        """Gives up its process, if it has one."""
+        process, self._process = self._process, None
+        return process
 
     def stop(self) -> None:
         """The next trial gets a fresh process."""

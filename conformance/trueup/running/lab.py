@@ -4,6 +4,7 @@ import os
 import time
 from collections import defaultdict
 from collections.abc import Callable
+from contextlib import closing, suppress
 from typing import Any
 
 import pytest
@@ -23,14 +24,16 @@ RESULT = pytest.StashKey[dict[str, Any]]()
 
 
 class Lab:
-    """One for each pytest process. Consecutive jobs share the isolated process while they can."""
+    """One for each pytest process. Consecutive jobs of a backend share the isolated process."""
 
     def __init__(self, settings: Settings, required: frozenset[Cell], known: tuple[KnownFailure, ...]) -> None:
         self.settings, self._required, self._known = settings, required, known
         self._device_counts = {"cpu": 1}
         self.explained: defaultdict[Subject, dict[Failure, Finding]] = defaultdict(dict)
+        self._absences: dict[str, str] = {}  # by backend: why it is not installed, or nothing
+        self._serving = "", ""  # the target and device of the one process, which the worker holds if there is one
         self._worker: Worker | None = None
-        self._process: tuple[str, Isolated] | None = None
+        self._process: Isolated | None = None
         self._keeps_ranks = False
 
     def run(self, item: pytest.Item, job: Job, work: Callable[[Result, str], None]) -> None:
@@ -47,6 +50,8 @@ class Lab:
             result.reason = str(error)
         except CannotRun as error:
             result.verdict, result.reason = "error", str(error)
+        if self._process and any(finding.kind == "exception" for finding in result.findings):
+            self.close()  # a device error sticks to its process
         result.seconds = round(time.monotonic() - start, 3)
         result.conclude()
         result.required, result.known = job.cell in self._required, known_reason(result, self._known)
@@ -60,15 +65,10 @@ class Lab:
 
     def device_count(self, hardware: str) -> int:
         if hardware not in self._device_counts:
-            # Asking a driver starts threads that a fork would lose, so a process of its own asks.
-            asker = Isolated()
             try:
-                count = asker.call("trueup.hardware:device_count", hardware, timeout=LOAD_SECONDS)
+                self._device_counts[hardware] = _ask("trueup.hardware:device_count", hardware)
             except Died as death:
                 raise CannotRun(f"looking for a {hardware} device {death}") from None
-            finally:
-                asker.close()
-            self._device_counts[hardware] = count
         return self._device_counts[hardware]
 
     def _device(self, cell: Cell) -> str:
@@ -81,8 +81,9 @@ class Lab:
 
     def worker(self, subject: Subject) -> Worker:
         if self._worker is None or self._worker.subject != subject:
-            self.close()
-            self._worker = Worker(subject)
+            if self._keeps_ranks or not subject.is_backend:
+                self.close()
+            self._worker = Worker(subject, process=self._take_process(subject.target, subject.device))
         return self._worker
 
     def isolated(self, result: Result, device: str, function: str, *arguments: Any, timeout: float = 900) -> Any:
@@ -90,30 +91,56 @@ class Lab:
 
         `.method` calls that of the process's `LayoutChecks`, which keeps ranks from one job to the next.
         """
+        self._process = process = self._take_process(result.target, device)
         try:
-            if self._process is None or self._process[0] != device:
-                self.close()
-                self._process = device, Isolated()
-                self._process[1].call("trueup.hardware:prepare_process", device, timeout=LOAD_SECONDS)
+            if process is None:
+                self._process = process = Isolated()
+                process.call("trueup.hardware:prepare_process", device, timeout=LOAD_SECONDS)
             if function.startswith(".") and not self._keeps_ranks:
-                self._process[1].call("trueup.layouts.checking:LayoutChecks", timeout=LOAD_SECONDS, keep=True)
+                process.call("trueup.layouts.checking:LayoutChecks", timeout=LOAD_SECONDS, keep=True)
                 self._keeps_ranks = True
-            return self._process[1].call(function, *arguments, timeout=timeout)
+            return process.call(function, *arguments, timeout=timeout)
         except Died as death:
             self.close()
             result.findings.append(Finding(f"The code under test {death}.", death.kind, detail=death.detail))
             return None
+        except Unavailable:
+            raise
         except CannotRun:
             self.close()  # a device error sticks to its process
             raise
+
+    def _take_process(self, target: str, device: str) -> Isolated | None:
+        """The last job's, if that had this target and device. A new one takes seconds to set up an accelerator."""
+        if self._serving != (target, device):
+            if device != "cpu" and ":" not in target:
+                self._require_backend(target, device)
+            self.close()
+        process = self._worker.release() if self._worker else self._process
+        self._serving, self._worker, self._process = (target, device), None, None
+        return process
+
+    def _require_backend(self, backend: str, device: str) -> None:
+        if backend not in self._absences:
+            self._absences[backend] = ""
+            with suppress(Died, CannotRun):  # each of a broken backend's jobs explains that
+                self._absences[backend] = _ask("trueup.harness.targets:why_absent", backend, device)
+        if self._absences[backend]:
+            raise Unavailable(self._absences[backend])
 
     def close(self) -> None:
         if self._worker:
             self._worker.stop()
         if self._process:
-            self._process[1].close()
+            self._process.close()
         self._worker = self._process = None
         self._keeps_ranks = False
+
+
+def _ask(function: str, *arguments: Any) -> Any:
+    """In a process of its own, since a driver starts threads that a fork would lose."""
+    with closing(Isolated()) as asker:
+        return asker.call(function, *arguments, timeout=LOAD_SECONDS)
 
 
 def _failure_text(result: Result) -> str:

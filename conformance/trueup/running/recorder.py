@@ -15,6 +15,7 @@ from trueup.running.jobs import Job, Settings
 from trueup.running.known_failures import read_known_failures
 from trueup.running.lab import RESULT, Lab
 from trueup.running.matrix import read_matrix
+from trueup.running.order import turn
 
 
 class Recorder:
@@ -72,6 +73,9 @@ class Recorder:
             others = {item for position, item in enumerate(jobs) if position % count != index - 1}
             self.config.hook.pytest_deselected(items=list(others))
             items[:] = [item for item in items if item not in others]
+        if self.config.getoption("maxschedchunk", None) == 1:  # a larger chunk would give one worker all the long jobs
+            turns = {item: turn(job) for item in items if (job := _job_of(item))}
+            items[:] = sorted(turns, key=turns.__getitem__) + [item for item in items if item not in turns]
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_makereport(self, item: pytest.Item) -> Generator[None, Any, Any]:

@@ -38,7 +38,5 @@ def test_golden(trueup_job: Job, trueup_lab: Lab, request: pytest.FixtureRequest
         asked = Request(name, cell.target, device, cell.dtype, cell.layout)
         if found := trueup_lab.isolated(result, device, JUDGE, asked):
             result.records, result.findings = found.records, found.findings
-            if any(finding.kind == "exception" for finding in found.findings):
-                trueup_lab.close()  # a device error sticks to its process
 
     trueup_lab.run(request.node, trueup_job, work)
