@@ -151,7 +151,7 @@ def test_the_command_labels_emulation_and_exits_2_on_an_unknown_backend():
 
 
 def test_the_format_page_is_enough():
-    page = (GOLDEN.parent / "docs" / "goldens.md").read_text()
+    page = (GOLDEN.parent / "docs" / "reference" / "goldens.md").read_text()
     (program,) = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
     assert set(re.findall(r"\w+", " ".join(re.findall(r"import (.*)", program)))) == {
         *("json", "struct", "numpy", "as", "np")

@@ -1,4 +1,4 @@
-"""Results as JSON. docs/reports.md gives the format."""
+"""Results as JSON. docs/reference/reports.md gives the format."""
 
 import json
 import os

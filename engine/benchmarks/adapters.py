@@ -3,7 +3,7 @@
 cpu    SmolLM2-135M in float32
 gpu    the shape of Qwen3-0.6B or Qwen3-8B, with random bf16 weights
 
-Every request has an adapter, and every adapter has all seven projections. docs/adapters.md gives the method.
+Every request has an adapter, and each adapter has all seven projections. docs/reference/benchmarks.md gives the method.
 """
 
 import argparse

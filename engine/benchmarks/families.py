@@ -1,7 +1,7 @@
 """Decode with a model of any family, beside transformers under each of its settings.
 
 The model is a shape with random bf16 weights. Each contender has a process and a copy of its own, so that they compile
-side by side; they are timed one at a time. docs/experts.md gives the method.
+side by side; they are timed one at a time. docs/reference/experts.md gives the method.
 """
 
 import argparse

@@ -1,7 +1,7 @@
 """The worst gap between decoded tokens while a long prompt is prefilled, with and without multiplexing.
 
 On a GPU the model has the shape of Qwen3, with random bf16 weights. On a CPU it is SmolLM2-135M in float32.
-docs/multiplexing.md gives the method.
+docs/reference/benchmarks.md gives the method.
 """
 
 import argparse

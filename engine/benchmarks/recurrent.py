@@ -1,4 +1,4 @@
-"""Time the scans and their convolution on a GPU, at real layer sizes. docs/recurrent.md gives the method."""
+"""Time the scans and their convolution on a GPU, at real layer sizes. docs/reference/benchmarks.md gives the method."""
 
 import argparse
 from collections.abc import Callable

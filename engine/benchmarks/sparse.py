@@ -1,4 +1,4 @@
-"""Time DeepSeek V3.2's indexer and sparse attention on a GPU. docs/latent.md gives the method."""
+"""Time DeepSeek V3.2's indexer and sparse attention on a GPU. docs/reference/benchmarks.md gives the method."""
 
 import argparse
 from functools import partial

@@ -1,7 +1,7 @@
 """Time to the first token of a prompt with images, beside transformers.
 
 The tower has the published sizes and random weights. The decoder is one small layer, so nearly all the time is the
-tower's. docs/vision.md gives the method.
+tower's. docs/reference/benchmarks.md gives the method.
 """
 
 import argparse

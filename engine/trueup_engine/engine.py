@@ -44,7 +44,7 @@ _DEFAULTS = SamplingParams()
 
 
 class Engine(Upkeep):
-    """Serves one model. docs/engine.md describes the arguments. Call it from one thread at a time."""
+    """Serves one model. docs/reference/engine-api.md describes the arguments. Call it from one thread at a time."""
 
     stage: ClassVar[type[Stage]] = Stage  # what each of several ranks runs
     multiplexer: ClassVar[type[Multiplexer]] = Multiplexer

@@ -13,7 +13,7 @@ _WORDS = MappingProxyType({"overlap": ("off", "on"), "padding": ("auto", "sum", 
 
 @dataclass(frozen=True)
 class Layout:
-    """docs/layouts.md says what each setting does."""
+    """docs/reference/layouts.md says what each setting does."""
 
     tp: int = 1
     pp: int = 1

@@ -1,4 +1,7 @@
-"""Records every operation's tensors, so that each can be checked on its own inputs. docs/engine.md lists them."""
+"""Records every operation's tensors, so that each can be checked on its own inputs.
+
+docs/reference/engine-api.md lists them.
+"""
 
 import copy
 import json

@@ -1,4 +1,4 @@
-"""Checks for the first contact with an Ascend machine, beside the usual suites. docs/ascend.md."""
+"""Checks for the first contact with an Ascend machine, beside the usual suites. docs/hardware.md."""
 
 from contextlib import closing
 from itertools import count

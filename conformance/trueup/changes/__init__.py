@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-SUITES = ("adapters", "updates", "release")  # docs/adapters.md and docs/updates.md
+SUITES = ("adapters", "updates", "release")  # docs/reference/suites.md
 
 
 @dataclass(frozen=True)

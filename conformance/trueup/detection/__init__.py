@@ -1,1 +1,1 @@
-"""`trueup faults`: how many planted faults the suites catch, beside the peers' rules. docs/detection.md."""
+"""`trueup faults`: how many planted faults the suites catch, beside the peers' rules. docs/reference/detection.md."""

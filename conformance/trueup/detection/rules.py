@@ -1,6 +1,6 @@
 """The rules by which three other projects' tests compare an attention kernel with a reference.
 
-These tolerances are theirs, and judge nothing in trueup. docs/detection.md names the sources.
+These tolerances are theirs, and judge nothing in trueup. docs/reference/detection.md names the sources.
 """
 
 from dataclasses import replace

@@ -1,4 +1,4 @@
-"""In deterministic mode, a request's results have the same bits however it is served. docs/determinism.md."""
+"""In deterministic mode, a request's results have the same bits however it is served. docs/reference/suites.md."""
 
 from dataclasses import dataclass
 

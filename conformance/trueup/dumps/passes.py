@@ -1,4 +1,4 @@
-"""One sequence's tensors, gathered from an engine's forward passes under the names of docs/dumps.md."""
+"""One sequence's tensors, gathered from forward passes under the names of docs/reference/other-engines.md."""
 
 import re
 from collections import defaultdict

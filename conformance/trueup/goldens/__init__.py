@@ -1,4 +1,4 @@
-"""Stored inputs, answers and budgets. docs/goldens.md describes the files."""
+"""Stored inputs, answers and budgets. docs/reference/goldens.md describes the files."""
 
 SUITE = "goldens"
 REFERENCE = "reference"  # stands for the float64 reference among the targets

@@ -1,4 +1,4 @@
-"""A request's result depends on nothing but the request, and the cache loses nothing. docs/invariance.md."""
+"""A request's result depends on nothing but the request, and the cache loses nothing. docs/reference/suites.md."""
 
 from dataclasses import dataclass
 from types import MappingProxyType

@@ -1,4 +1,4 @@
-"""Speculation changes nothing but the speed. docs/speculation.md."""
+"""Speculation changes nothing but the speed. docs/reference/speculation.md."""
 
 from dataclasses import dataclass
 

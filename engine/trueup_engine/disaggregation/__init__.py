@@ -1,1 +1,4 @@
-"""One engine computes a prompt's keys and recurrent state, and another decodes from them. docs/disaggregation.md."""
+"""One engine computes a prompt's keys and recurrent state, and another decodes from them.
+
+docs/reference/engine-api.md describes its use.
+"""

@@ -1,4 +1,4 @@
-"""The operations of recurrent layers, in plain torch. docs/recurrent.md has the contracts.
+"""The operations of recurrent layers, in plain torch. docs/reference/operations.md has the contracts.
 
 With `single_tokens` they never wait for the device. Otherwise they read the lengths, and take prompts one by one.
 """

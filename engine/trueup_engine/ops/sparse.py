@@ -1,4 +1,4 @@
-"""The operations of sparse attention, in plain torch. docs/latent.md has their contracts.
+"""The operations of sparse attention, in plain torch. docs/reference/operations.md has their contracts.
 
 Each token names its own row of the page table, and its own keys. Nothing here waits for the device.
 """

@@ -18,7 +18,7 @@ MOST_PROMPT_SCORES = 2**22  # log-probabilities of prompt tokens and their alter
 
 @dataclass(frozen=True)
 class Settings:
-    """docs/serve.md says what each field means."""
+    """docs/reference/server.md says what each field means."""
 
     model_name: str = "model"
     api_key: str | None = field(default=None, repr=False)

@@ -25,7 +25,7 @@ from trueup_engine.updates import copying, memory
 
 
 class Upkeep(ABC):
-    """A part of `Engine`. docs/adapters.md and docs/updates.md describe its calls."""
+    """A part of `Engine`. docs/reference/engine-api.md describes its calls."""
 
     spec: ModelSpec
     layout: Layout

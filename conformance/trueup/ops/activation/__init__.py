@@ -1,4 +1,4 @@
-"""The activation of an MLP without a gate. docs/vision.md has the contract."""
+"""The activation of an MLP without a gate. docs/reference/operations.md has the contract."""
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass

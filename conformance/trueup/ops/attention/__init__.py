@@ -1,4 +1,4 @@
-"""Paged attention. docs/kernels.md has the contract."""
+"""Paged attention. docs/reference/operations.md has the contract."""
 
 from trueup.contract import Operation, Problem
 from trueup.ops.attention.case import AttentionCase

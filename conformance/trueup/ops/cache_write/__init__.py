@@ -1,4 +1,4 @@
-"""Storing new keys and values in a paged cache. docs/operations.md has the contract."""
+"""Storing new keys and values in a paged cache. docs/reference/operations.md has the contract."""
 
 from dataclasses import dataclass
 from typing import ClassVar

@@ -1,4 +1,4 @@
-"""The short convolution before a scan, with its silu. docs/recurrent.md has the contract."""
+"""The short convolution before a scan, with its silu. docs/reference/operations.md has the contract."""
 
 from dataclasses import dataclass
 from typing import ClassVar

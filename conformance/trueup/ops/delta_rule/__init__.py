@@ -1,4 +1,4 @@
-"""The gated delta rule, and KDA, which has a decay for each channel. docs/recurrent.md has the contract."""
+"""The gated delta rule, and KDA, which has a decay for each channel. docs/reference/operations.md has the contract."""
 
 from dataclasses import dataclass
 from typing import ClassVar

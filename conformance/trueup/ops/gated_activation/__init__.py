@@ -1,4 +1,4 @@
-"""SwiGLU and GeGLU. docs/operations.md has the contract."""
+"""SwiGLU and GeGLU. docs/reference/operations.md has the contract."""
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace

@@ -1,4 +1,4 @@
-"""RMSNorm by groups, with a gate before it or after it. docs/recurrent.md has the contract."""
+"""RMSNorm by groups, with a gate before it or after it. docs/reference/operations.md has the contract."""
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""The keys that a sparse attention's indexer chooses. docs/latent.md has the contract."""
+"""The keys that a sparse attention's indexer chooses. docs/reference/operations.md has the contract."""
 
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""A linear layer. docs/operations.md has the contract."""
+"""A linear layer. docs/reference/operations.md has the contract."""
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""Mamba-2's selective scan. docs/recurrent.md has the contract."""
+"""Mamba-2's selective scan. docs/reference/operations.md has the contract."""
 
 from dataclasses import dataclass
 from typing import ClassVar

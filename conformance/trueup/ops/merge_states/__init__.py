@@ -1,4 +1,4 @@
-"""Merging the attention states of two disjoint sets of keys. docs/operations.md has the contract."""
+"""Merging the attention states of two disjoint sets of keys. docs/reference/operations.md has the contract."""
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace

@@ -1,4 +1,4 @@
-"""The experts' product. docs/experts.md has the contract."""
+"""The experts' product. docs/reference/experts.md has the contract."""
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass

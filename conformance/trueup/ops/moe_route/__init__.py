@@ -1,4 +1,4 @@
-"""The choice of experts, and their weights. docs/experts.md has the contract."""
+"""The choice of experts, and their weights. docs/reference/experts.md has the contract."""
 
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass

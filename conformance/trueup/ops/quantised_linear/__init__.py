@@ -1,4 +1,4 @@
-"""A linear layer with quantised weights. docs/quantisation.md has the contract."""
+"""A linear layer with quantised weights. docs/reference/quantisation.md has the contract."""
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass

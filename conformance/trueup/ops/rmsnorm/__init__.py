@@ -1,4 +1,4 @@
-"""RMSNorm, with or without a fused residual. docs/operations.md has the contract."""
+"""RMSNorm, with or without a fused residual. docs/reference/operations.md has the contract."""
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass

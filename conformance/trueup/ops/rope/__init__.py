@@ -1,4 +1,4 @@
-"""Rotary position embeddings. docs/operations.md has the contract."""
+"""Rotary position embeddings. docs/reference/operations.md has the contract."""
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""Drawing one token for each row of logits. docs/operations.md has the contract."""
+"""Drawing one token for each row of logits. docs/reference/operations.md has the contract."""
 
 from dataclasses import dataclass
 from typing import ClassVar

@@ -1,4 +1,4 @@
-"""Attention over each token's chosen keys of a latent cache. docs/latent.md has the contract."""
+"""Attention over each token's chosen keys of a latent cache. docs/reference/operations.md has the contract."""
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
