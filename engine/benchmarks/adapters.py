@@ -18,11 +18,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from _common import command_line, positive, refusals, require_cuda, seconds
 from generation import SHAPES, SMOL, Workload, gpu_workloads, random_prompts, write_qwen3_shape
 from safetensors import safe_open
 from safetensors.torch import save_file
 
-from trueup_engine import Engine, EngineError, SamplingParams
+from trueup_engine import Engine, SamplingParams
 
 MOST_ERROR = 0.25  # relative to what the adapters change; the suite `adapters` is the sharp check
 
@@ -57,12 +58,6 @@ def merged(engine: Engine, adapter: Path) -> dict[str, torch.Tensor]:
                 down, up = (factors.get_tensor(f"{stem}{which}.weight").to(engine.dtype) for which in "AB")
                 tensors[name] = weight.to(engine.dtype).addmm(up, down)
     return tensors
-
-
-def seconds(work: Callable[[], Any], clock: Callable[[], float]) -> float:
-    start = clock()
-    work()
-    return clock() - start
 
 
 def run(engine: Engine, workload: Workload, names: Sequence[str | None]) -> None:
@@ -111,33 +106,26 @@ def measure(
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        "trueup bench adapters", description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
+    parser = command_line("adapters", __doc__)
     parser.add_argument("device", choices=["cpu", "gpu"])
-    parser.add_argument("--adapters", type=int, default=8)
-    parser.add_argument("--rank", type=int, default=16)
-    parser.add_argument("--repeats", type=int, default=2, help="on a GPU, the first also compiles and captures")
+    parser.add_argument("--adapters", type=positive, default=8)
+    parser.add_argument("--rank", type=positive, default=16)
+    parser.add_argument("--repeats", type=positive, default=2, help="on a GPU, the first also compiles and captures")
     parser.add_argument("--shape", type=str.lower, choices=list(SHAPES), default="0.6b", help="for gpu")
-    parser.add_argument("--requests", type=int, nargs="+", default=[32], help="the sizes of the batches")
+    parser.add_argument("--requests", type=positive, nargs="+", default=[32], help="the sizes of the batches")
     parser.add_argument("--cpu-time", action="store_true", help="for cpu: on a busy machine, with OMP_NUM_THREADS=1")
     given = parser.parse_args()
-    if min(given.adapters, given.rank, given.repeats, *given.requests) < 1:
-        parser.error("every number must be at least 1")
-    if given.device == "gpu" and not torch.cuda.is_available():
-        parser.error("this benchmark needs a CUDA device")
-    try:
-        with tempfile.TemporaryDirectory() as name:
-            if given.device == "cpu":
-                prompts = {count: random_prompts(random.Random(0), [32] * count) for count in given.requests}
-                workloads = {f"batch of {count}": (own, [32] * count, 0.0) for count, own in prompts.items()}
-                measure(SMOL, Path(name), workloads, given, device="cpu")
-            else:
-                write_qwen3_shape(Path(name), SHAPES[given.shape])
-                workloads = {key: each for count in given.requests for key, each in gpu_workloads(count).items()}
-                measure(name, Path(name), workloads, given, device="cuda", dtype="bf16")
-    except (EngineError, torch.OutOfMemoryError) as error:
-        parser.error(str(error))
+    if given.device == "gpu":
+        require_cuda(parser)
+    with refusals(parser), tempfile.TemporaryDirectory() as name:
+        if given.device == "cpu":
+            prompts = {count: random_prompts(random.Random(0), [32] * count) for count in given.requests}
+            workloads = {f"batch of {count}": (own, [32] * count, 0.0) for count, own in prompts.items()}
+            measure(SMOL, Path(name), workloads, given, device="cpu")
+        else:
+            write_qwen3_shape(Path(name), SHAPES[given.shape])
+            workloads = {key: each for count in given.requests for key, each in gpu_workloads(count).items()}
+            measure(name, Path(name), workloads, given, device="cuda", dtype="bf16")
 
 
 if __name__ == "__main__":

@@ -4,7 +4,6 @@ The model is a shape with random bf16 weights. Each contender has a process and 
 side by side; they are timed one at a time. docs/reference/experts.md gives the method.
 """
 
-import argparse
 import json
 import multiprocessing
 import random
@@ -17,6 +16,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
+from _common import command_line, positive
 from generation import MOST_ERROR, Tokens, random_prompts, timed, timed_engine
 
 from trueup_engine import Engine
@@ -107,17 +107,17 @@ def compare(trial: Trial, peers: list[str]) -> dict[str, float]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser("trueup bench families", description=__doc__)
+    parser = command_line("families", __doc__)
     parser.add_argument("shape", help=f"a config.json, or one of: {', '.join(SHAPES)}")
-    parser.add_argument("--layers", type=int, help="in place of num_hidden_layers")
+    parser.add_argument("--layers", type=positive, help="in place of num_hidden_layers")
     parser.add_argument("--peers", nargs="*", choices=PEERS, default=["eager", "grouped_mm", "batched_mm+static"])
-    parser.add_argument("--requests", type=int, default=1)
-    parser.add_argument("--outputs", type=int, default=256, help=f"tokens for each request, after {PROMPT} of prompt")
-    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--requests", type=positive, default=1)
+    parser.add_argument(
+        "--outputs", type=positive, default=256, help=f"tokens for each request, after {PROMPT} of prompt"
+    )
+    parser.add_argument("--repeats", type=positive, default=3)
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
     given = parser.parse_args()
-    if min(given.requests, given.outputs, given.repeats, 1 if given.layers is None else given.layers) < 1:
-        parser.error("--layers, --requests, --outputs and --repeats must be at least 1")
     if not find_spec("transformers") or (given.device == "cuda" and not torch.cuda.is_available()):
         parser.error("this benchmark needs transformers, and a CUDA device or --device cpu")
     try:

@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
+from _common import command_line, positive, refusals
 from generation import MOST_ERROR, SHAPES, SMOL, random_prompts, write_qwen3_shape
 from torch import Tensor
 
@@ -84,21 +85,19 @@ def compare(path: str | Path, given: argparse.Namespace) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = command_line("multiplexing", __doc__)
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--backend")
     parser.add_argument("--shape", choices=SHAPES, default="0.6b", help="on a GPU")
-    parser.add_argument("--tokens", type=int, help="of the long prompt. Default: 32,768, and 1,024 on a CPU")
-    parser.add_argument("--requests", type=int, default=8, help="that decode meanwhile")
-    parser.add_argument("--layers", type=int, nargs="+", default=[1, 4], help="in a slice")
-    parser.add_argument("--repeats", type=int, default=2)
+    parser.add_argument("--tokens", type=positive, help="of the long prompt. Default: 32,768, and 1,024 on a CPU")
+    parser.add_argument("--requests", type=positive, default=8, help="that decode meanwhile")
+    parser.add_argument("--layers", type=positive, nargs="+", default=[1, 4], help="in a slice")
+    parser.add_argument("--repeats", type=positive, default=2)
     given = parser.parse_args()
-    if given.device == "cpu":
-        compare(SMOL, given)
-        return
-    with tempfile.TemporaryDirectory() as folder:
-        write_qwen3_shape(Path(folder), SHAPES[given.shape])
-        compare(folder, given)
+    with refusals(parser), tempfile.TemporaryDirectory() as folder:
+        if given.device != "cpu":
+            write_qwen3_shape(Path(folder), SHAPES[given.shape])
+        compare(SMOL if given.device == "cpu" else folder, given)
 
 
 if __name__ == "__main__":

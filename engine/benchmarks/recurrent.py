@@ -1,11 +1,11 @@
 """Time the scans and their convolution on a GPU, at real layer sizes. docs/reference/benchmarks.md gives the method."""
 
-import argparse
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
+from _common import command_line, print_header, print_row, require_cuda
 from attention import BYTES_IN_ROTATION, ceilings
 from experts import in_a_graph
 from torch import Tensor
@@ -74,17 +74,15 @@ def measure(layer: Layer, requests: int, tokens: int, bandwidth: float) -> str:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser("trueup bench recurrent", description=__doc__)
+    parser = command_line("recurrent", __doc__)
     parser.add_argument("--layers", nargs="+", choices=LAYERS, default=list(LAYERS))
     names = parser.parse_args().layers
-    if not torch.cuda.is_available():
-        parser.error("this benchmark needs a CUDA device")
+    require_cuda(parser)
     bandwidth, _ = ceilings()
     print(f"{torch.cuda.get_device_name()}, bf16. In brackets: the share of {bandwidth / 1e6:.2f} TB/s.\n")
-    print("| Layer |", *(f"{requests} x {tokens} |" for requests, tokens in BATCHES))
-    print("|---" * (1 + len(BATCHES)) + "|")
+    print_header("Layer", *(f"{requests} x {tokens}" for requests, tokens in BATCHES))
     for name in names:
-        print(f"| {name} |", *(f"{measure(LAYERS[name], *batch, bandwidth)} |" for batch in BATCHES), flush=True)
+        print_row(name, *(measure(LAYERS[name], *batch, bandwidth) for batch in BATCHES))
 
 
 if __name__ == "__main__":

@@ -1,10 +1,10 @@
 """Time DeepSeek V3.2's indexer and sparse attention on a GPU. docs/reference/benchmarks.md gives the method."""
 
-import argparse
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
+from _common import command_line, print_header, print_row, require_cuda
 from attention import ceilings
 from experts import in_a_graph
 from torch import Tensor
@@ -86,15 +86,13 @@ def least_microseconds(load: Workload, bandwidth: float, rate: float) -> tuple[f
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser("trueup bench sparse", description=__doc__)
+    parser = command_line("sparse", __doc__)
     parser.parse_args()
-    if not torch.cuda.is_available():
-        parser.error("this benchmark needs a CUDA device")
+    require_cuda(parser)
     torch.manual_seed(0)
     bandwidth, rate = ceilings()
     print(f"{torch.cuda.get_device_name()}: copy {bandwidth / 1e3:.0f} GB/s, bf16 product {rate / 1e6:.0f} TFLOP/s\n")
-    titles = "Requests x queries, keys, heads", "Scores, µs", "Share", "With top-k, µs", "Attention, µs", "Share"
-    print(f"| {' | '.join(titles)} |\n{'|---' * len(titles)}|")
+    print_header("Requests x queries, keys, heads", "Scores, µs", "Share", "With top-k, µs", "Attention, µs", "Share")
     for load in WORKLOADS:
         sets = [Inputs(load) for _ in range(2)]
         sets[0].check()
@@ -103,8 +101,14 @@ def main() -> None:
             for method in (Inputs.score, Inputs.choose, Inputs.attend)
         )
         least = least_microseconds(load, bandwidth, rate)
-        figures = f"{score:,.0f} | {least[0] / score:.0%} | {choose:,.0f} | {attend:,.0f} | {least[1] / attend:.0%}"
-        print(f"| {load.requests} x {load.queries}, {load.keys:,}, {load.heads} | {figures} |", flush=True)
+        figures = (
+            f"{score:,.0f}",
+            f"{least[0] / score:.0%}",
+            f"{choose:,.0f}",
+            f"{attend:,.0f}",
+            f"{least[1] / attend:.0%}",
+        )
+        print_row(f"{load.requests} x {load.queries}, {load.keys:,}, {load.heads}", *figures)
 
 
 if __name__ == "__main__":

@@ -4,7 +4,6 @@ The tower has the published sizes and random weights. The decoder is one small l
 tower's. docs/reference/benchmarks.md gives the method.
 """
 
-import argparse
 import tempfile
 import time
 from collections.abc import Callable
@@ -12,6 +11,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from _common import command_line, positive, seconds
 from torch import Tensor
 from transformers import AutoConfig, AutoModelForImageTextToText
 
@@ -27,12 +27,8 @@ MOST_ERROR = 0.1  # between the two sets of logits, as a share of their size; bo
 
 def best_seconds(run: Callable[[], Any], repeats: int, device: str) -> float:
     """On a CPU this is the process's own time, which other processes disturb less."""
-    clock, times = time.process_time if device == "cpu" else time.perf_counter, []
-    for _ in range(repeats + 1):
-        start = clock()
-        run()
-        times.append(clock() - start)
-    return min(times[1:])
+    run()  # compiles
+    return min(seconds(run, time.process_time if device == "cpu" else time.perf_counter) for _ in range(repeats))
 
 
 def operations(tower: Any, images: list[Image]) -> float:
@@ -68,13 +64,13 @@ def theirs(model: Any, prompt: ImagePrompt) -> Tensor:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = command_line("vision", __doc__)
     parser.add_argument("--family", choices=TOWERS, nargs="+", default=list(TOWERS))
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--backend")
-    parser.add_argument("--depth", type=int, default=32, help="blocks of the tower")
+    parser.add_argument("--depth", type=positive, default=32, help="blocks of the tower")
     parser.add_argument("--images", nargs="+", default=["16x16", "36x36", "8x8,20x12,9x31,16x16"], help="in tokens")
-    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--repeats", type=positive, default=3)
     given = parser.parse_args()
     dtype = torch.float32 if given.device == "cpu" else torch.bfloat16
     limit = product_rate(dtype, given.device)
