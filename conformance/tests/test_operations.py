@@ -11,10 +11,8 @@ from trueup.contract import Scope
 from trueup.dtypes import ARITHMETIC, FP8
 from trueup.errors import CannotRun
 from trueup.faults import HONEST, catalogue
-from trueup.harness.judge import Judge
 from trueup.harness.sampling import sample
-from trueup.harness.shrinking import LOUD, shrink
-from trueup.harness.subject import Subject, Trial
+from trueup.harness.subject import Trial
 from trueup.ops import load_operation
 
 STRIDE = "ignores the row stride"
@@ -127,31 +125,20 @@ FAULTS = [entry for entry in ENTRIES if entry.kind != HONEST]
 RIGHT = [(entry.op, entry.target) for entry in ENTRIES if entry.kind == HONEST] + [(op, "torch") for op in DIAGNOSES]
 
 
-@pytest.fixture(autouse=True)
-def in_this_process(monkeypatch):
-    """These kernels are plain torch, so they need no worker with Triton's interpreter switched on."""
-    monkeypatch.setattr("trueup.harness.kernel.prepare_process", lambda device: device)
-
-
 def widest_scope(operation):
     return Scope(frozenset(operation.optional), ARITHMETIC + (FP8 if operation.fp8_parameters else ()))
 
 
 @pytest.mark.parametrize("fault", FAULTS, ids=lambda fault: f"{fault.op}-{fault.name}")
-def test_a_fault_fails_an_edge_case_and_is_explained(fault):
-    judge, operation = Judge(Subject(fault.target, fault.op)).judge, load_operation(fault.op)
-    outcomes = ((case, judge(Trial(case))) for _, case in operation.edge_cases(widest_scope(operation)))
-    case, first = next((case, outcome) for case, outcome in outcomes if outcome.verdict != "pass")
-    assert (first.verdict, first.kind) == ("fail", "value"), first
-
-    small = shrink(case, lambda case: (judge(Trial(case)).used or 0) >= min(LOUD, first.used))
-    explained = judge(Trial(small, explain=True))
-    assert re.search(DIAGNOSES[fault.op][fault.name], explained.diagnosis or explained.fits or ""), explained
+def test_a_fault_fails_an_edge_case_and_is_explained(fault, diagnosis_of):
+    operation = load_operation(fault.op)
+    cases = (case for _, case in operation.edge_cases(widest_scope(operation)))
+    assert re.search(DIAGNOSES[fault.op][fault.name], diagnosis_of(fault, cases))
 
 
 @pytest.mark.parametrize(("op", "target"), RIGHT)
-def test_an_honest_kernel_passes(op, target):
-    judge, operation = Judge(Subject(target, op)).judge, load_operation(op)
+def test_an_honest_kernel_passes(op, target, judge_of):
+    judge, operation = judge_of(target, op), load_operation(op)
     scope = widest_scope(operation)
     cases = [case for _, case in operation.edge_cases(scope)] + sample(operation.strategy(scope), 0)[:30]
     quick = [case for case in cases if case.elements() < 1 << 18]

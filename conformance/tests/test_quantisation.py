@@ -9,10 +9,8 @@ from trueup.contract import Scope
 from trueup.dtypes import ARITHMETIC
 from trueup.engine_faults.quantisation import LAYER_FAULTS
 from trueup.faults import HONEST, catalogue
-from trueup.harness.judge import Judge
 from trueup.harness.sampling import sample
-from trueup.harness.shrinking import LOUD, shrink
-from trueup.harness.subject import Subject, Trial
+from trueup.harness.subject import Trial
 from trueup.ops import load_operation
 
 OP = "quantised_linear"
@@ -36,23 +34,14 @@ DIAGNOSES = {
 }
 
 
-@pytest.fixture(autouse=True)
-def in_this_process(monkeypatch):
-    monkeypatch.setattr("trueup.harness.kernel.prepare_process", lambda device: device)
-
-
 @pytest.mark.parametrize("fault", [each for each in catalogue(OP) if each.kind != HONEST], ids=lambda each: each.name)
-def test_a_faulty_kernel_fails_and_is_explained(fault):
-    judge = Judge(Subject(fault.target, OP)).judge
-    case, first = next((case, outcome) for case in EDGES if (outcome := judge(Trial(case))).verdict != "pass")
-    assert first.kind == "value", first
-    small = shrink(case, lambda case: (judge(Trial(case)).used or 0) >= min(LOUD, first.used))
-    assert re.search(DIAGNOSES[fault.name], judge(Trial(small, explain=True)).diagnosis or ""), case_id(small)
+def test_a_faulty_kernel_fails_and_is_explained(fault, diagnosis_of):
+    assert re.search(DIAGNOSES[fault.name], diagnosis_of(fault, EDGES))
 
 
 @pytest.mark.parametrize("target", ["torch", *(each.target for each in catalogue(OP) if each.kind == HONEST)])
-def test_an_honest_kernel_has_room_to_spare(target):
-    judge = Judge(Subject(target, OP)).judge
+def test_an_honest_kernel_has_room_to_spare(target, judge_of):
+    judge = judge_of(target, OP)
     for case in EDGES + sample(OPERATION.strategy(SCOPE), 0)[:20]:
         outcome = judge(Trial(parse_case(case_id(case))))
         assert outcome.verdict == "pass" and (outcome.used or 0) < 0.6, (case_id(case), outcome)

@@ -10,9 +10,7 @@ from trueup.dtypes import ARITHMETIC
 from trueup.faults import HONEST, catalogue
 from trueup.faults.delta_rule import RoundedChunksOf64
 from trueup.faults.mamba2 import RoundedChunksOf256
-from trueup.harness.judge import Judge
-from trueup.harness.shrinking import LOUD, shrink
-from trueup.harness.subject import Subject, Trial
+from trueup.harness.subject import Trial
 from trueup.ops import load_operation
 from trueup.precision import STANDARD
 
@@ -51,32 +49,20 @@ DIAGNOSES = {
 ENTRIES = [entry for op in DIAGNOSES for entry in catalogue(op)]
 
 
-@pytest.fixture
-def judged(monkeypatch):
-    """A judge in this process, since these kernels are plain torch, and the edge cases."""
-    monkeypatch.setattr("trueup.harness.kernel.prepare_process", lambda device: device)
-
-    def start(entry, dtypes):
-        operation = load_operation(entry.op)
-        cases = [case for _, case in operation.edge_cases(Scope(frozenset(operation.optional), dtypes))]
-        return Judge(Subject(entry.target, entry.op)).judge, cases
-
-    return start
+def edge_cases(op, dtypes):
+    operation = load_operation(op)
+    return [case for _, case in operation.edge_cases(Scope(frozenset(operation.optional), dtypes))]
 
 
 @pytest.mark.parametrize("fault", [each for each in ENTRIES if each.kind != HONEST], ids=lambda each: each.name)
-def test_a_fault_is_caught_in_bf16_and_explained(fault, judged):
-    judge, cases = judged(fault, ("bf16",))
-    failing = next(case for case in cases if judge(Trial(case)).verdict != "pass")
-    loud = min(LOUD, judge(Trial(failing)).used)
-    explained = judge(Trial(shrink(failing, lambda case: (judge(Trial(case)).used or 0) >= loud), explain=True))
-    assert re.search(DIAGNOSES[fault.op][fault.name], explained.diagnosis or ""), explained
+def test_a_fault_is_caught_in_bf16_and_explained(fault, diagnosis_of):
+    assert re.search(DIAGNOSES[fault.op][fault.name], diagnosis_of(fault, edge_cases(fault.op, ("bf16",))))
 
 
 @pytest.mark.parametrize("honest", [each for each in ENTRIES if each.kind == HONEST], ids=lambda each: each.target)
-def test_an_honest_kernel_has_room_to_spare(honest, judged):
-    judge, cases = judged(honest, ARITHMETIC)
-    for case in cases:
+def test_an_honest_kernel_has_room_to_spare(honest, judge_of):
+    judge = judge_of(honest.target, honest.op)
+    for case in edge_cases(honest.op, ARITHMETIC):
         outcome = judge(Trial(case))
         assert outcome.verdict == "pass" and outcome.used < 0.7, (case_id(case), outcome)
 

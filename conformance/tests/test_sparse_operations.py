@@ -7,10 +7,8 @@ import pytest
 from trueup.case_ids import case_id, parse_case
 from trueup.contract import Scope
 from trueup.faults import HONEST, catalogue
-from trueup.harness.judge import Judge
 from trueup.harness.sampling import sample
-from trueup.harness.shrinking import LOUD, shrink
-from trueup.harness.subject import Subject, Trial
+from trueup.harness.subject import Trial
 from trueup.ops import load_operation
 
 DIAGNOSES = {
@@ -42,37 +40,26 @@ DIAGNOSES = {
 ENTRIES = [entry for op in DIAGNOSES for entry in catalogue(op)]
 
 
-@pytest.fixture
-def judge_and_cases(monkeypatch):
-    monkeypatch.setattr("trueup.harness.kernel.prepare_process", lambda device: device)
-
-    def make(target, op):
-        operation = load_operation(op)
-        scope = Scope(frozenset(operation.optional), ("bf16", "fp16", "e4m3" if operation.fp8_parameters else "fp32"))
-        cases = [case for _, case in operation.edge_cases(scope)]
-        return Judge(Subject(target, op)).judge, cases, lambda: sample(operation.strategy(scope), 0)[:10]
-
-    return make
+def cases_of(op, drawn=0):
+    operation = load_operation(op)
+    scope = Scope(frozenset(operation.optional), ("bf16", "fp16", "e4m3" if operation.fp8_parameters else "fp32"))
+    edges = [case for _, case in operation.edge_cases(scope)]
+    return edges + sample(operation.strategy(scope), 0)[:drawn] if drawn else edges
 
 
 @pytest.mark.parametrize("fault", [each for each in ENTRIES if each.kind != HONEST], ids=lambda fault: fault.name)
-def test_a_fault_is_caught_and_explained(fault, judge_and_cases):
-    judge, cases, _ = judge_and_cases(fault.target, fault.op)
-    outcomes = ((case, judge(Trial(case))) for case in sorted(cases, key=lambda case: case.elements() > 1 << 14))
-    case, first = next(pair for pair in outcomes if pair[1].verdict == "fail")
-    if case.keys < 2000:
-        case = shrink(case, lambda case: (judge(Trial(case)).used or 0) >= min(LOUD, first.used))
-    explained = judge(Trial(case, explain=True))
-    assert re.search(DIAGNOSES[fault.op][fault.name], explained.diagnosis or explained.fits or ""), explained
+def test_a_fault_is_caught_and_explained(fault, diagnosis_of):
+    cases = sorted(cases_of(fault.op), key=lambda case: case.elements() > 1 << 14)
+    assert re.search(DIAGNOSES[fault.op][fault.name], diagnosis_of(fault, cases, lambda case: case.keys < 2000))
 
 
 @pytest.mark.parametrize(
     ("op", "target"),
     [(each.op, each.target) for each in ENTRIES if each.kind == HONEST] + [(op, "torch") for op in DIAGNOSES],
 )
-def test_honest_kernels_pass(op, target, judge_and_cases):
-    judge, cases, drawn = judge_and_cases(target, op)
-    quick = [case for case in cases + drawn() if case.work()[-1] < 1 << 22 and case.keys < 5000 and case.tokens < 99]
+def test_honest_kernels_pass(op, target, judge_of):
+    judge, cases = judge_of(target, op), cases_of(op, drawn=10)
+    quick = [case for case in cases if case.work()[-1] < 1 << 22 and case.keys < 5000 and case.tokens < 99]
     assert len(quick) > 40
     for case in quick:
         assert parse_case(case_id(case)) == case

@@ -6,8 +6,7 @@ from trueup.contract import Scope
 from trueup.dtypes import ARITHMETIC
 from trueup.engine_faults.vision import VISION_FAULTS
 from trueup.faults import HONEST, catalogue
-from trueup.harness.judge import Judge
-from trueup.harness.subject import Subject, Trial
+from trueup.harness.subject import Trial
 from trueup.ops import load_operation
 from trueup.verifying.checks import progress, verify_here
 from trueup.verifying.plan import Plan
@@ -69,9 +68,8 @@ def test_a_planted_fault_is_placed_and_explained(fault, tmp_path):
 
 
 @pytest.mark.parametrize("entry", catalogue("activation"), ids=lambda each: each.name)
-def test_the_contract_of_activations(entry, monkeypatch):
-    monkeypatch.setattr("trueup.harness.kernel.prepare_process", lambda device: device)
-    judge, operation = Judge(Subject(entry.target, entry.op)).judge, load_operation(entry.op)
+def test_the_contract_of_activations(entry, judge_of):
+    judge, operation = judge_of(entry.target, entry.op), load_operation(entry.op)
     cases = [case for _, case in operation.edge_cases(Scope(frozenset(operation.optional), ARITHMETIC))]
     failed = next((case for case in cases if judge(Trial(case)).verdict != "pass"), None)
     if entry.kind == HONEST:

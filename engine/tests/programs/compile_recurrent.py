@@ -4,7 +4,7 @@ import re
 import sys
 
 import compile_for_gpu as offline
-import triton
+from without_gpu import compile_in_place_of_launching
 
 from trueup.case_ids import parse_case
 from trueup.ops import load_operation
@@ -39,10 +39,8 @@ def check(kernel):
 
 
 def main(names):
-    offline.main(90, [])  # sets up the driver
-    triton.JITFunction.__getitem__ = lambda self, grid: (
-        lambda *args, **kwargs: check(self.run(*args, grid=grid, warmup=True, **kwargs))
-    )
+    offline.main(90, [])  # sets the launch options
+    compile_in_place_of_launching(check)
     for case in map(parse_case, names):
         operation = load_operation(case.op)
         arguments = operation.problem(case).arguments("cpu")

@@ -1,14 +1,11 @@
 """Compile the sparse attention kernels for an H100 with no GPU, at V3.2's sizes, and check their shared memory."""
 
 import sys
-from types import SimpleNamespace
 
 import torch
-import triton
-from triton.backends.compiler import GPUTarget
+from without_gpu import compile_in_place_of_launching
 
 from trueup_engine.backends.tiling import Chip
-from trueup_engine.kernels import interpreter
 from trueup_engine.kernels.launchers import sparse
 
 H100 = Chip(132, 232448)
@@ -28,14 +25,8 @@ def launch(dtype, kv_dtype, tokens):
 
 
 def main(formats, counts=(1,)):
-    kernels, target = {}, GPUTarget("cuda", 90, 32)
-    interpreter.enable, sparse.chip_of = lambda: None, lambda device: H100
-    triton.runtime.driver.set_active(
-        SimpleNamespace(get_current_target=lambda: target, get_current_device=int, get_current_stream=int)
-    )
-    triton.JITFunction.__getitem__ = lambda self, grid: (
-        lambda *args, **kwargs: kernels.setdefault(self.run(*args, grid=grid, warmup=True, **kwargs))
-    )
+    kernels, sparse.chip_of = {}, lambda device: H100
+    compile_in_place_of_launching(kernels.setdefault)
     for name in formats:
         for tokens in counts:
             launch(*FORMATS[name], tokens)

@@ -1,14 +1,12 @@
 """The LoRA kernels against float64 on a device, or compiled for Hopper with no GPU."""
 
 import sys
-from types import SimpleNamespace
 
 import numpy as np
 import torch
 
 from trueup_engine.adapters.tiles import tile_table
 from trueup_engine.backends import Buffers
-from trueup_engine.kernels import interpreter
 from trueup_engine.kernels.launchers import low_rank
 from trueup_engine.ops.low_rank import Bank, Tiles
 
@@ -51,18 +49,10 @@ def run(case, device):
 
 
 def compile_all(cases):
-    import triton  # to run on a CPU, the interpreter must come first
-    from triton.backends.compiler import GPUTarget
+    from without_gpu import compile_in_place_of_launching  # to run on a CPU, the interpreter must come before Triton
 
-    interpreter.enable = lambda: None
-    low_rank.launch_options = lambda device: {"EARLY": True, "launch_pdl": True}
-    target, kernels = GPUTarget("cuda", 90, 32), []
-    triton.runtime.driver.set_active(
-        SimpleNamespace(get_current_target=lambda: target, get_current_device=int, get_current_stream=int)
-    )
-    triton.JITFunction.__getitem__ = lambda self, grid: (
-        lambda *args, **kwargs: kernels.append(self.run(*args, grid=grid, warmup=True, **kwargs))
-    )
+    kernels, low_rank.launch_options = [], lambda device: {"EARLY": True, "launch_pdl": True}
+    compile_in_place_of_launching(kernels.append)
     for case in cases:
         low_rank.add_low_rank(*problem(*case, "cpu")[1])
         for kernel in kernels[-2:]:
