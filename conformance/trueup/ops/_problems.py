@@ -112,6 +112,9 @@ class ArrayProblem(Problem):
             return mistake
         if not self.wrong(outputs, precision.union(DECLARABLE)):
             return None  # the harness says which precision to declare
+        return self.symptom(outputs, wrong, precision)
+
+    def symptom(self, outputs: Outputs, wrong: dict[str, np.ndarray], precision: Precision) -> str | None:
         for narrow in {"fp32": ("fp16", "bf16"), "fp16": ("bf16",)}.get(self.dtype, ()):
             coarse = copy(self)
             coarse.dtype = narrow

@@ -54,7 +54,7 @@ def operation_of(job: Job) -> str:
 
 
 def run_kernel_job(lab: Lab, job: Job, subject: Subject, result: Result) -> None:
-    settings, emulated = lab.settings, subject.device.partition(":")[0] != job.cell.hardware
+    settings, emulated = lab.settings, job.cell.is_emulated_on(subject.device)
     dtypes = expand([job.cell.dtype])
     worker, explained = lab.worker(subject), lab.explained[subject]
     session = Session(worker, result, dtypes, settings.failures, thorough=settings.thorough, explained=explained)

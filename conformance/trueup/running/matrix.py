@@ -24,6 +24,9 @@ class Cell:
     layout: str = SINGLE_RANK
     emulated: bool = field(default=False, compare=False)  # whether a CPU stands in when the hardware is absent
 
+    def is_emulated_on(self, device: str) -> bool:
+        return device.partition(":")[0] != self.hardware
+
     def matches(self, prefix: str) -> bool:
         return f"{self.hardware}-{self.target}-{self.dtype}-{self.layout}-".lower().startswith(f"{prefix}-".lower())
 

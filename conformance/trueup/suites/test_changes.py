@@ -49,7 +49,7 @@ def test_changes(trueup_job: Job, trueup_lab: Lab, request: pytest.FixtureReques
     cell, suite, family, settings = trueup_job.cell, trueup_job.suite, trueup_job.group, trueup_lab.settings
 
     def work(result: Result, device: str) -> None:
-        emulated = device.partition(":")[0] != cell.hardware
+        emulated = cell.is_emulated_on(device)
         if emulated and not settings.thorough and (suite, family, cell.dtype) != ("adapters", FIRST_FAMILY, "bf16"):
             raise Unavailable(f"the quick profile emulates only the adapters of {FIRST_FAMILY}, in bf16")
         layout = None if cell.layout == SINGLE_RANK else cell.layout

@@ -38,7 +38,7 @@ def test_determinism(trueup_job: Job, trueup_lab: Lab, request: pytest.FixtureRe
     cell, family, settings = trueup_job.cell, trueup_job.group, trueup_lab.settings
 
     def work(result: Result, device: str) -> None:
-        emulated = device.partition(":")[0] != cell.hardware
+        emulated = cell.is_emulated_on(device)
         if emulated and not settings.thorough and (family, cell.dtype) not in EMULATED_QUICKLY:
             raise Unavailable("under emulation, the quick profile takes a sample of the families")
         for prompt, output in SIZES[settings.profile, emulated]:

@@ -43,7 +43,7 @@ def test_handover(trueup_job: Job, trueup_lab: Lab, request: pytest.FixtureReque
     cell, group, settings = trueup_job.cell, trueup_job.group, trueup_lab.settings
 
     def work(result: Result, device: str) -> None:
-        emulated = device.partition(":")[0] != cell.hardware
+        emulated = cell.is_emulated_on(device)
         if emulated and (group == RESHARDING or not settings.thorough):
             raise Unavailable("this moves memory and has no kernel of its own, so it is rarely emulated")
         family = group if group in FAMILIES else FIRST_FAMILY

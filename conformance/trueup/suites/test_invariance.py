@@ -44,7 +44,7 @@ def test_invariance(trueup_job: Job, trueup_lab: Lab, request: pytest.FixtureReq
     cell, settings = trueup_job.cell, trueup_lab.settings
 
     def work(result: Result, device: str) -> None:
-        emulated = device.partition(":")[0] != cell.hardware
+        emulated = cell.is_emulated_on(device)
         group, family = trueup_job.group, trueup_job.group if trueup_job.group in FAMILIES else FIRST_FAMILY
         if emulated and not settings.thorough and family != FIRST_FAMILY:
             raise Unavailable(f"the quick profile emulates only {FIRST_FAMILY}")

@@ -39,7 +39,7 @@ def test_model(trueup_job: Job, trueup_lab: Lab, request: pytest.FixtureRequest)
     cell, family, settings = trueup_job.cell, trueup_job.group, trueup_lab.settings
 
     def work(result: Result, device: str) -> None:
-        emulated = device.partition(":")[0] != cell.hardware
+        emulated = cell.is_emulated_on(device)
         sampled = family == DENSE[DTYPES.index(cell.dtype) % len(DENSE)] or (family, cell.dtype) in EMULATED
         if emulated and not sampled and not settings.thorough:
             raise Unavailable("under emulation, the quick profile takes a sample of the families")

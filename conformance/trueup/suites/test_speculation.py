@@ -101,7 +101,7 @@ def test_speculation(trueup_job: Job, trueup_lab: Lab, request: pytest.FixtureRe
         return found
 
     def work(result: Result, device: str) -> None:
-        emulated = device.partition(":")[0] != cell.hardware
+        emulated = cell.is_emulated_on(device)
         if emulated and case.check == "distribution":
             raise Unavailable("sampling is too slow under emulation")
         if emulated and not settings.thorough and (cell.target, cell.dtype) not in EMULATED_QUICKLY:

@@ -53,7 +53,7 @@ def _drawn(family: str, seed: int, overrides: Mapping[str, Any]) -> tuple[dict[s
         raise CannotRun(f"unknown family {family!r}; choose from {', '.join(FAMILIES)}")
     config = {key: value for key, value in {**FAMILIES[family].config, **overrides}.items() if value is not ...}
     stored, fills = FORMATS[canonical(config.get("dtype", "float32"))], FAMILIES[family].tensors(config)
-    return config, {name: np.asarray(_draw(seed, name, fill), stored) for name, fill in fills.items()}
+    return config, {name: np.asarray(draw_tensor(seed, name, fill), stored) for name, fill in fills.items()}
 
 
 def _save(folder: str | Path, config: Mapping[str, Any], tensors: Arrays) -> Path:
@@ -65,7 +65,7 @@ def _save(folder: str | Path, config: Mapping[str, Any], tensors: Arrays) -> Pat
     return folder
 
 
-def _draw(seed: int, name: str, fill: Fill) -> np.ndarray:
+def draw_tensor(seed: int, name: str, fill: Fill) -> np.ndarray:
     """Values that bf16, fp16 and fp32 all hold exactly, so that every loader sees the same model."""
     normal = Draws(seed, name).normal(*fill.shape).astype(np.float64)
     return round_to(round_to(fill.mean + fill.deviation * normal.clip(-3, 3), "bf16"), "fp16")

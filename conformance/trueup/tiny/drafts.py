@@ -8,7 +8,7 @@ from safetensors.numpy import load_file, save_file
 
 from trueup.draws import Draws
 from trueup.errors import CannotRun
-from trueup.tiny import FAMILIES, _draw
+from trueup.tiny import FAMILIES, draw_tensor
 from trueup.tiny.families import tiny_config, tiny_rope
 from trueup.tiny.parts import SHARP, Fill, Tensors, attention, linear, mlp, norm, under
 
@@ -64,5 +64,5 @@ def write_eagle(kind: str, target: Path, folder: Path, seed: int = 0) -> Path:
 
 
 def _save(file: Path, fills: Tensors, seed: int, others: dict[str, np.ndarray]) -> None:
-    drawn = {name: np.asarray(_draw(seed, name, fill), np.float32) for name, fill in fills.items()}
+    drawn = {name: np.asarray(draw_tensor(seed, name, fill), np.float32) for name, fill in fills.items()}
     save_file(others | drawn, file, metadata={"format": "pt"})

@@ -12,8 +12,8 @@ from trueup_engine.families.rotary import read_rope
 from trueup_engine.families.scans import ignore, read_scan, require_silu, scan_names
 from trueup_engine.parts.attention import SoftmaxAttention
 from trueup_engine.parts.experts import Mixture
-from trueup_engine.parts.hybrid import SideBySide, SquaredRelu
-from trueup_engine.parts.mlp import GatedMlp
+from trueup_engine.parts.hybrid import SideBySide
+from trueup_engine.parts.mlp import GatedMlp, SquaredRelu
 from trueup_engine.parts.recurrent import Mamba2
 from trueup_engine.spec import LayerSpec, ModelSpec
 

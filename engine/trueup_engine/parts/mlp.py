@@ -1,4 +1,4 @@
-"""The gated MLP."""
+"""MLPs: the gated one, and Nemotron-H's without a gate."""
 
 from dataclasses import dataclass
 
@@ -50,3 +50,34 @@ class Mlp:
         if run.record:
             run.record(self.layer, f"{spec.prefix}activation", {"x": both}, {"out": opened})
         return scaled(self.layer, "mlp_scale", self.down_proj(opened, run), spec.out_scale, run, partial=self.partial)
+
+
+@dataclass(frozen=True)
+class SquaredRelu(PartSpec):
+    width: int
+    bias: bool = False
+    prefix: str = ""  # of its operations' names
+
+    batch_invariant = True
+
+    @property
+    def widest(self) -> int:
+        return self.width
+
+    def build(self, weights: Weights) -> "SquaredReluMlp":
+        return SquaredReluMlp(self, weights)
+
+
+class SquaredReluMlp:
+    def __init__(self, spec: SquaredRelu, weights: Weights) -> None:
+        self.spec, self.layer = spec, weights.layer
+        hidden, width = weights.model.hidden_size, weights.group.share(spec.width)
+        self.up_proj = weights.linear(f"{spec.prefix}up_proj", [width], hidden, bias=spec.bias)
+        self.down_proj = weights.linear(f"{spec.prefix}down_proj", [hidden], width, bias=spec.bias)
+
+    def __call__(self, hidden: Normed, run: Pass) -> Tensor:
+        raised = hidden.project(self.up_proj, run)
+        opened = raised.relu().square_()
+        if run.record:
+            run.record(self.layer, f"{self.spec.prefix}activation", {"x": raised}, {"out": opened})
+        return self.down_proj(opened, run)

@@ -1,6 +1,6 @@
 """The keys that a sparse attention's indexer chooses. docs/reference/operations.md has the contract."""
 
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -8,12 +8,12 @@ import numpy as np
 
 from trueup.budgets.core import Expected
 from trueup.budgets.index_topk import Choice, Scored, mistaken_scores, scores_and_spreads
-from trueup.contract import Outputs, Problem
+from trueup.contract import Outputs
 from trueup.draws import Draws
 from trueup.ops._cases import Sketch, operation
 from trueup.ops._problems import ArrayProblem, stored
 from trueup.ops._sparse import JUNK_WORDS, Layout, SparseCase
-from trueup.precision import DECLARABLE, Precision
+from trueup.precision import Precision
 
 TREE = 5  # new keys
 
@@ -123,13 +123,7 @@ class IndexProblem(ArrayProblem):
         choices = ((words, self._choice(given | changes, precision)) for words, changes in mistakes)
         return [words for words, choice in choices if (choice.used(outputs["ids"]) <= 1).all()]
 
-    def explain(
-        self, outputs: Outputs, wrong: dict[str, np.ndarray], precision: Precision, call: Callable[[Problem], Outputs]
-    ) -> str | None:
-        if mistake := self.confirmed_mistake(outputs, wrong, precision, call):
-            return mistake
-        if not self.wrong(outputs, precision.union(DECLARABLE)):
-            return None  # the harness says which precision to declare
+    def symptom(self, outputs: Outputs, wrong: dict[str, np.ndarray], precision: Precision) -> str | None:
         token, choice = int(wrong["ids"].argmax()), self._choice(self.inputs, precision)
         ids, seen = outputs["ids"][token].astype(np.int64), np.flatnonzero(_seen(self.inputs)[token])
         listed, right = ids[ids != -1], choice.value[token][choice.value[token] != -1].astype(np.int64)

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from math import prod
 from typing import Any, ClassVar
 
 import numpy as np
@@ -10,15 +9,15 @@ import numpy as np
 from trueup.budgets.core import Expected
 from trueup.budgets.linear import expected_linear
 from trueup.draws import Draws
-from trueup.ops._cases import TOKENS, SizedCase, operation
+from trueup.ops._cases import TOKENS, operation
 from trueup.ops._problems import ArrayProblem, Variant, stored
+from trueup.ops._products import ProductCase
 from trueup.precision import Precision
 
 
 @dataclass(frozen=True, kw_only=True)
-class LinearCase(SizedCase):
+class LinearCase(ProductCase):
     op: ClassVar = "linear"
-    SIZES: ClassVar = ("tokens", "outputs", "inputs")
     WORDS: ClassVar = {
         "values": {
             "gaussian": "",
@@ -30,23 +29,10 @@ class LinearCase(SizedCase):
         "bias": {False: "", True: "a bias"},
         "strided": {False: "", True: "x sliced from a wider tensor"},
     }
-    PARAMETERS: ClassVar = {"bias": "bias"}
 
-    tokens: int = 1
-    outputs: int = 16
-    inputs: int = 16
     values: str = "gaussian"
     bias: bool = False
     strided: bool = False
-
-    def elements(self) -> int:
-        return (self.tokens + self.outputs) * self.inputs + self.tokens * self.outputs
-
-    def tiles(self) -> int:
-        return prod(-(-size // 64) for size in (self.tokens, self.outputs, self.inputs))
-
-    def work(self) -> tuple[int, ...]:
-        return self.inputs, self.tokens * self.outputs, self.elements(), self.tokens * self.outputs * self.inputs
 
 
 class LinearProblem(ArrayProblem):

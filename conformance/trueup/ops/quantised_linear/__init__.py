@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from math import prod
 from typing import Any, ClassVar
 
 import numpy as np
@@ -10,8 +9,9 @@ import numpy as np
 from trueup.budgets.core import Expected
 from trueup.budgets.quantised_linear import expected_quantised_linear
 from trueup.draws import Draws
-from trueup.ops._cases import TOKENS, SizedCase, Sketch, operation
+from trueup.ops._cases import TOKENS, Sketch, operation
 from trueup.ops._problems import ArrayProblem, Variant, stored
+from trueup.ops._products import ProductCase
 from trueup.ops.quantised_linear.weights import BITS, NUMBERS, dequantised, factors, numbers, to_fields, to_words
 from trueup.precision import Precision
 
@@ -19,9 +19,8 @@ _LARGEST = {"e4m3": 448, "int8": 127, "uint4": 7, "e2m1": 6}
 
 
 @dataclass(frozen=True, kw_only=True)
-class QuantisedLinearCase(SizedCase):
+class QuantisedLinearCase(ProductCase):
     op: ClassVar = "quantised_linear"
-    SIZES: ClassVar = ("tokens", "outputs", "inputs")
     WORDS: ClassVar = {
         "encoding": {"e4m3": "", "int8": "int8 codes", "uint4": "uint4 codes", "e2m1": "E2M1 codes"},
         "scales": {"fp32": "", "fp16": "float16 scales", "bf16": "bfloat16 scales", "e8m0": "exponents as scales"},
@@ -35,10 +34,7 @@ class QuantisedLinearCase(SizedCase):
         "bias": {False: "", True: "a bias"},
         "strided": {False: "", True: "x sliced from a wider tensor"},
     }
-    PARAMETERS: ClassVar = {"bias": "bias"}
 
-    tokens: int = 1
-    outputs: int = 16
     inputs: int = 32
     encoding: str = "e4m3"
     group: int = 0  # 0 is a whole row
@@ -46,15 +42,6 @@ class QuantisedLinearCase(SizedCase):
     values: str = "gaussian"
     bias: bool = False
     strided: bool = False
-
-    def elements(self) -> int:
-        return (self.tokens + self.outputs) * self.inputs + self.tokens * self.outputs
-
-    def tiles(self) -> int:
-        return prod(-(-size // 64) for size in (self.tokens, self.outputs, self.inputs))
-
-    def work(self) -> tuple[int, ...]:
-        return self.inputs, self.tokens * self.outputs, self.elements(), self.tokens * self.outputs * self.inputs
 
 
 def _codes(case: QuantisedLinearCase, zeros: np.ndarray | int, draws: Draws) -> np.ndarray:
