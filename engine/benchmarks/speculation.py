@@ -21,7 +21,7 @@ from unittest.mock import patch
 import torch
 from generation import QWEN3_SHAPE, SMOL, random_prompts, write_qwen3_shape
 
-from trueup_engine import Draft, Engine, EngineError, Proposer
+from trueup_engine import Engine, EngineError
 from trueup_engine.request import Request
 from trueup_engine.speculation.ngram import Ngram
 
@@ -41,22 +41,21 @@ def read_orders(path, currency="EUR"):
 """
 COPY = f"Rename the function to load_orders, and show the whole code again.\n\n```python\n{CODE}```"
 STORY = "Write a story about a lighthouse keeper."
-CONTEXT, STEPS, WARM_UP = 512, 60, 8
+CONTEXT, STEPS, WARM_UP, GUESSES = 512, 60, 8, 3
 
 
 class NeverRight(Ngram):
     """It finds its matches, and then spoils them."""
 
-    def propose(self, request: Request) -> Draft:
-        draft = super().propose(request)
-        return Draft((0,) * len(draft), draft.parents)
+    def continuation(self, request: Request, count: int) -> Sequence[int]:
+        return [0] * len(super().continuation(request, count))
 
 
-class Fixed(Proposer):
-    draft = Draft.of()
+class Tireless(NeverRight):
+    """It does not wait after a useless draft."""
 
-    def propose(self, request: Request) -> Draft:
-        return self.draft
+    def verified(self, request: Request, accepted: int) -> None:
+        pass
 
 
 def race(engines: Sequence[Engine], text: str, clock: Callable[[], float], **settings: Any) -> list[float]:
@@ -93,41 +92,59 @@ def cpu(tokens: int, clock: Callable[[], float]) -> None:
     print(f"{torch.get_num_threads()} threads, load average {os.getloadavg()[0]:.1f}")
 
 
-def step_seconds(engine: Engine, prompts: list[list[int]]) -> tuple[float, list[list[int]]]:
-    """The median step, as `Engine.step` takes it, and the tokens drawn."""
-    ids = [engine.submit(prompt, max_tokens=4 * STEPS, ignore_eos=True, temperature=0) for prompt in prompts]
+def echoing(folder: str, device: str, requests: int, **options: Any) -> Engine:
+    """With so large an embedding, which is also the head, greedy decoding repeats the prompt's last token."""
+    engine = Engine(folder, device, "bf16", pool_tokens=requests * 2 * CONTEXT, graphs=True, **options)
+    assert engine.runner.model.embedding is not None
+    engine.runner.model.embedding.mul_(64)
+    return engine
+
+
+def step_micros(engine: Engine, requests: int, gained: int) -> float:
+    """The median step, as `Engine.step` takes it. Each must give every request `gained` tokens.
+
+    The prompts are shorter by what the guesses add, so that the middle step always has the same context.
+    """
+    length = CONTEXT - (gained - 1) * (WARM_UP + STEPS // 2)
+    prompts = [prompt + prompt[-1:] * 4 for prompt in random_prompts(random.Random(0), [length - 4] * requests)]
+    ids = [engine.submit(prompt, max_tokens=CONTEXT, ignore_eos=True, temperature=0) for prompt in prompts]
     while engine.stats().waiting:
         engine.step()
-    times = []
-    for _ in range(WARM_UP + STEPS):
-        start = time.perf_counter()
+    for _ in range(WARM_UP):
         engine.step()
+    times, tokens, proposed = [], 0, engine.stats().proposed
+    for _ in range(STEPS):
+        start = time.perf_counter()
+        tokens += len(engine.step())
         times.append(time.perf_counter() - start)
-    return statistics.median(times[WARM_UP:]), [done.token_ids for key in ids if (done := engine.abort(key))]
+    guesses = GUESSES * requests * STEPS * bool(engine.speculator)
+    if tokens != gained * requests * STEPS or engine.stats().proposed - proposed != guesses:
+        raise SystemExit("the steps did not verify and accept as many guesses as they should")
+    for prompt, done in zip(prompts, map(engine.abort, ids), strict=True):
+        if not done or set(done.token_ids) != {prompt[-1]}:
+            raise SystemExit("a request drew other tokens than its prompt's last")
+    engine.evict()
+    return 1e6 * statistics.median(times)
 
 
 def steps(folder: str, device: str, batches: Sequence[int]) -> None:
-    proposer = Fixed()
-    options: dict[str, Any] = {"speculate": proposer, "draft_tokens": 3, "graphs": True}
-    with Engine(folder, device, "bf16", pool_tokens=max(batches) * 2 * CONTEXT, **options) as engine:
+    with (
+        echoing(folder, device, max(batches)) as plain,
+        echoing(folder, device, max(batches), speculate="ngram", draft_tokens=GUESSES) as drafting,
+    ):
+        assert drafting.speculator
         for batch in batches:
-            prompts, seconds, firsts = random_prompts(random.Random(0), [CONTEXT] * batch), [], []
-            for draft, ahead in ((Draft.of(), True), (Draft.of(), False), (Draft.of([1, 2, 3]), True)):
-                proposer.draft = draft
-                # `engine.overlap = False` would also take the sampler out of its graph, and so flatter the verify step.
-                with nullcontext() if ahead else patch.object(engine.scheduler, "foresee", lambda _: None):
-                    median, outputs = step_seconds(engine, prompts)
-                seconds.append(median)
-                firsts.append([each[:2] for each in outputs])
-            decode, alone, verify = (1e6 * each for each in seconds)
-            print(
-                f"{batch} requests: verify {verify:.0f} µs; decode {decode:.0f} µs ({verify / decode:.2f}x), or"
-                f" {alone:.0f} µs without its head start ({verify / alone:.2f}x)",
-                flush=True,
-            )
-            # Random weights have many near-ties, so only most requests need agree.
-            if batch > 4 and 2 * sum(one == other for one, other in zip(firsts[0], firsts[2], strict=True)) < batch:
-                raise SystemExit("most requests draw other tokens than without drafts")
+            print(f"{batch} requests: decode {(decode := step_micros(plain, batch, 1)):.0f} µs")
+            for name, proposer, gained, ahead in (
+                ("every guess holds", Ngram, GUESSES + 1, True),
+                ("none holds", Tireless, 1, True),
+                ("none holds, without a head start", Tireless, 1, False),
+            ):
+                drafting.speculator.proposer = proposer(GUESSES, 1)
+                # `engine.overlap = False` would also take the sampler out of its graph.
+                with nullcontext() if ahead else patch.object(drafting.scheduler, "foresee", return_value=None):
+                    verify = step_micros(drafting, batch, gained)
+                print(f"  verify, {name}: {verify:.0f} µs, {verify / decode:.2f}x", flush=True)
 
 
 def main() -> None:

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from trueup.verifying.scripting import Script
 from trueup_engine import Engine, SamplingParams
 from trueup_engine.runner import StepBuffers
 
@@ -61,3 +62,19 @@ def test_overlap_and_the_replayed_sampler_change_no_token(temperature, tiny, pro
         for each in overlapped:
             assert each.token_ids == plain.token_ids
             assert each.logprobs == pytest.approx(plain.logprobs, abs=1e-4)
+
+
+@pytest.mark.parametrize("deterministic", [False, True])
+@pytest.mark.parametrize("family", ["qwen2", "qwen3"])
+def test_a_head_start_with_drafts_changes_no_token(family, deterministic, tiny, prompts):
+    batch, options = prompts(*LENGTHS * 2), {"pool_tokens": 4096, "deterministic": deterministic}
+    params = [SamplingParams(20 + 5 * index, 3.0, seed=index, stop_token_ids=range(2)) for index in range(12)]
+    with Engine(tiny[family], "cuda", "fp32", **options) as engine:
+        plain = engine.generate(batch, params)
+    with Engine(tiny[family], "cuda", "fp32", speculate="ngram", **options) as engine:
+        script = Script(engine, 1, {tuple(each.prompt_token_ids): each.token_ids for each in plain})
+        for each, expected in zip(engine.generate(batch, params), plain, strict=True):
+            assert each.token_ids == expected.token_ids
+            assert each.logprobs == pytest.approx(expected.logprobs, rel=0, abs=0 if deterministic else 1e-4)
+        assert any(bucket.chooser for bucket in engine.replay.buckets.values())
+        assert {count for each in script.guessed.values() for count in each.accepted} == set(range(5))

@@ -1,12 +1,14 @@
-"""Starting the next step early changes nothing that a caller sees."""
+"""Starting the next step early changes no request's news."""
 
 import random
+from collections import defaultdict
 
 import pytest
 import torch
 
 from trueup_engine import Engine
 from trueup_engine.overlap import HeadStart
+from trueup_engine.scheduler import Scheduler
 
 OPTIONS = {"page_size": 4, "graphs": True}
 EXTRAS = [{}] * 8 + [{"frequency_penalty": 2.0}, {"top_k": 3}, {"top_p": 0.2}, {"min_p": 0.9}, {"top_logprobs": 2}]
@@ -14,21 +16,26 @@ EXTRAS = [{}] * 8 + [{"frequency_penalty": 2.0}, {"top_k": 3}, {"top_p": 0.2}, {
 
 @pytest.fixture
 def used(monkeypatch):
-    """For each head start that a step was offered: "whole", "part" or "dropped"."""
-    fates, real = [], HeadStart.hidden_for
+    """For each head start: "whole", "part" or "dropped", and whether requests were waiting."""
+    fates, foresee, land, waiting = [], Scheduler.foresee, HeadStart.land, []
 
-    def hidden_for(started, step):
-        hidden = real(started, step)
-        fates.append("dropped" if hidden is None else "whole" if hidden is started.hidden else "part")
-        return hidden
+    def noting(scheduler, *arguments, **options):
+        waiting.append(bool(scheduler.waiting))
+        return foresee(scheduler, *arguments, **options)
 
-    monkeypatch.setattr(HeadStart, "hidden_for", hidden_for)
+    def landing(started, cache):
+        landed = land(started, cache)
+        fates.append(("dropped" if not landed else "whole" if landed[1] is started.hidden else "part", waiting[-1]))
+        return landed
+
+    monkeypatch.setattr(Scheduler, "foresee", noting)
+    monkeypatch.setattr(HeadStart, "land", landing)
     return fates
 
 
 def serve(folder, overlap, seed):
-    """Requests arrive, stop on a token, are aborted and give way. Returns each step's news, and log-probabilities."""
-    rng, news, logprobs = random.Random(seed), [], []
+    """Requests arrive, stop on a token, are aborted and give way. Returns each one's scored tokens."""
+    rng, news, ended = random.Random(seed), defaultdict(list), set()
     with Engine(folder, "cpu", pool_tokens=72, step_tokens=16, **OPTIONS) as engine:
         engine.overlap = overlap
         for clock in range(120):
@@ -38,22 +45,42 @@ def serve(folder, overlap, seed):
                 engine.submit(prompt, max_tokens=rng.randint(0, 30), **settings)
             if rng.random() < 0.1:
                 engine.abort(rng.randrange(16))
-            updates = engine.step()
+            for update in engine.step():
+                news[update.request_id] += filter(None, [update.token])
+                ended |= {update.request_id} if update.completion else set()
             engine.check_integrity()
-            news.append([(each.request_id, each.token and (each.token.token_id, *each.token.top)) for each in updates])
-            logprobs += [each.token.logprob for each in updates if each.token]
         assert not engine.busy
-        return news, torch.tensor(logprobs), engine.stats().preemptions
+        return news, ended, engine.stats().preemptions
 
 
-def test_every_step_has_the_same_news_with_and_without_overlap(tiny, used):
+def test_every_request_has_the_same_news_with_and_without_overlap(tiny, used):
+    """An arrival may start a step later, so an abort can find it a token shorter."""
     preemptions = 0
     for seed in range(3):
-        plain, overlapped = (serve(tiny["qwen2"], overlap, seed) for overlap in (False, True))
-        assert overlapped[0] == plain[0]
-        torch.testing.assert_close(overlapped[1], plain[1], rtol=0, atol=1e-4)
-        preemptions += overlapped[2]
-    assert preemptions and set(used) == {"whole", "part", "dropped"}
+        (plain, ended, _), (overlapped, ended_too, gave_way) = (serve(tiny["qwen2"], on, seed) for on in (False, True))
+        assert len(ended & ended_too) > 5
+        for key in plain:
+            for one, other in zip(plain[key], overlapped[key], strict=key in ended & ended_too):
+                assert (other.token_id, *other.top) == (one.token_id, *one.top)
+                assert other.logprob == pytest.approx(one.logprob, abs=1e-4)
+        preemptions += gave_way
+    assert preemptions and {fate for fate, _ in used} == {"whole", "part", "dropped"}
+
+
+@pytest.mark.parametrize("limit", [{"max_requests": 1}, {"pool_tokens": 16}])
+def test_a_queue_stops_head_starts_only_when_its_first_request_fits(tiny, used, limit):
+    with Engine(tiny["llama"], "cpu", **OPTIONS, **limit) as engine:
+        engine.overlap = True
+        engine.generate([[1] * 9, [2] * 9], max_tokens=7, ignore_eos=True)
+        assert engine.stats().steps == 14 and used == [("whole", True)] * 5 + [("whole", False)] * 5
+
+
+def test_an_arrival_waits_for_one_head_start_at_most(tiny):
+    with Engine(tiny["llama"], "cpu", **OPTIONS) as engine:
+        engine.overlap, first = True, engine.submit([1], ignore_eos=True)
+        engine.step()
+        second = engine.submit([2, 3], ignore_eos=True)
+        assert [[each.request_id for each in engine.step()] for _ in range(2)] == [[first], [first, second]]
 
 
 def test_an_overflow_in_the_row_of_a_request_that_has_stopped_is_cleared(tiny, used):

@@ -53,11 +53,7 @@ class Pass:
     media: Any = None  # for a vision model: what its spec has prepared
     adapters: Mapping[int, Tiles] | None = None  # by view, if any row has an adapter
     features: Tensor | None = None  # [rows, hidden], for a draft model
-
-    def feed(self, token_ids: Tensor | None) -> None:
-        """Overwrite the first token ids with some that only the device knows yet."""
-        if token_ids is not None:
-            self.token_ids[: len(token_ids)].copy_(token_ids)
+    slots: Sequence[Tensor] = ()  # those of `layers`, in the order of the step's page tables
 
 
 @dataclass(slots=True)

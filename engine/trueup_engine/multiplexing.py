@@ -58,7 +58,7 @@ class Multiplexer(Solo):
         device = self.runner.device
         self.side = _side_stream(device) if device.type == "cuda" else None  # None takes turns
 
-    def advance(self, trace: Trace | None, *, overlap: bool) -> list[Update]:
+    def _afresh(self, trace: Trace | None, overlap: bool) -> list[Update]:
         scheduler = self.scheduler
         if self.prefill and scheduler.running.get(self.prefill.step.request_ids[0]) is not self.prefill.lease:
             self._drop()
@@ -66,12 +66,12 @@ class Multiplexer(Solo):
             return self._land(self.prefill, trace)
         long = None if self.prefill else self._long_step()
         short = self._short_step()
-        started = self.settle()
+        self.settle()
         forks = bool(long or self.prefill)
         try:
             if forks:
                 self._slice(long, trace, wait=not short.rows)
-            return self._run(short, started, trace, overlap) if short.rows else []
+            return self._run(short, trace, overlap) if short.rows else []
         finally:
             if forks and self.side:
                 torch.cuda.current_stream(self.side.device).wait_stream(self.side)
@@ -105,7 +105,7 @@ class Multiplexer(Solo):
         long = {key for key, lease in scheduler.running.items() if self._is_long(lease)}
         in_line = islice(scheduler.waiting.values(), scheduler.max_requests)
         short = sum(1 for _ in takewhile(lambda request: len(request.tokens) < self.least_tokens, in_line))
-        return scheduler.schedule(long, len(scheduler.running) - len(long) + short, drafts=self._head_start is None)
+        return scheduler.schedule(long, len(scheduler.running) - len(long) + short)
 
     def _slice(self, new: Step | None, trace: Trace | None, *, wait: bool) -> None:
         """With no decoding to pace it, the host must `wait`, or a new request would find all the layers queued."""
@@ -139,7 +139,7 @@ class Multiplexer(Solo):
         try:
             with self.rank.running():
                 hidden = self.runner.model.leave(*prefill.carried, {}, prefill.run)
-            updates = self._conclude(prefill.step, hidden, prefill.run.record, trace, overlap=False)
+                updates = self._conclude(prefill.step, hidden, prefill.run.record, trace, overlap=False)
         except BaseException:
             self._drop()
             raise

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, fields, replace
+from functools import cached_property
 from numbers import Integral, Real
 from typing import Any
 
@@ -52,9 +53,16 @@ class SamplingParams:
         object.__setattr__(self, "stop", stop)
         object.__setattr__(self, "stop_token_ids", _as_tuple("stop_token_ids", self.stop_token_ids))
 
-    @property
+    @cached_property
     def penalised(self) -> bool:
         return self.repetition_penalty != 1 or self.presence_penalty != 0 or self.frequency_penalty != 0
+
+    @cached_property
+    def only_draws(self) -> bool:
+        """Whether it wants no more of a step than a token, drawn at some temperature."""
+        filtered = self.temperature and (self.top_k or self.top_p < 1 or self.min_p)
+        extras = self.penalised or self.top_logprobs or self.prompt_logprobs or self.logits_from is not None
+        return not (filtered or extras)
 
     def updated(self, changes: dict[str, Any]) -> "SamplingParams":
         known = [field.name for field in fields(self)] if changes else []

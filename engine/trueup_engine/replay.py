@@ -31,10 +31,14 @@ def bucket_of(requests: int, pages: int) -> tuple[int, int]:
 
 
 @dataclass
-class _Bucket:
+class Bucket:
     buffers: list[StepBuffers]
     frozen: list[Pass] | None = None  # the captured ones; later steps only refill their buffers
     graph: Graph | None = None
+    chooser: Graph | None = None  # of a head start's rows
+
+
+Feed = Callable[[Step, Pass, Bucket], object]  # completes a padded step's inputs, on the device
 
 
 class Replay:
@@ -51,18 +55,24 @@ class Replay:
         self.most_tokens = most_tokens
         self.journal = Journal(None)  # one of several ranks puts its own here
         self.graphs = runner.decode_backend.graphs(runner.device)
-        self.buckets: dict[tuple[Any, ...], _Bucket] = {}
+        self.buckets: dict[tuple[Any, ...], Bucket] = {}
 
-    def hidden(self, step: Step, record: Recorder | None, token_ids: Tensor | None = None) -> Tensor:
-        """The result has padding rows, and is valid until the next call. `token_ids`, if given, replace the step's."""
+    def hidden(self, step: Step, record: Recorder | None) -> Tensor:
+        """The result has padding rows, and is valid until the next call."""
         if (shape := self.shape([step])) is None:
-            return self.runner.hidden(step, record, token_ids)
+            return self.runner.hidden(step, record)
         model = self.runner.model
 
         def forward(passes: Sequence[Pass], traced: bool) -> Tensor:
             return model(replace(passes[0], record=record) if traced else passes[0])
 
-        return self.run([step.pad(*shape)], forward, token_ids, traced=bool(record))
+        return self.run([step.pad(*shape)], forward, traced=bool(record))
+
+    def start(self, step: Step, feed: Feed) -> Tensor:
+        """`hidden`, for a step of decoding requests with inputs that only the device knows yet."""
+        shape, model = self.shape([step]), self.runner.model
+        assert shape
+        return self.run([step.pad(*shape)], lambda passes, _: model(passes[0]), feed, traced=False)
 
     def forget(self) -> None:
         """Drop the graphs, before a tensor that they read is replaced. Their memory pool goes with them."""
@@ -87,15 +97,16 @@ class Replay:
         full = [step.rows == rows for step in steps]
         return (rows, requests, width) if all(full) else (rows + any(full), requests + 1, width)
 
-    def run(self, steps: Sequence[Step], forward: Forward, token_ids: Tensor | None = None, *, traced: bool) -> Tensor:
+    def run(self, steps: Sequence[Step], forward: Forward, feed: Feed | None = None, *, traced: bool) -> Tensor:
         """For steps that are padded to one shape. Besides their passes, `forward` reads only what that shape fixes."""
         runner, table = self.runner, next(iter(steps[0].page_tables.values()))
         key = steps[0].rows, *table.shape, *(step.manner for step in steps)
         if key not in self.buckets:
-            self.buckets[key] = _Bucket([StepBuffers(runner.device, static=True) for _ in steps])
+            self.buckets[key] = Bucket([StepBuffers(runner.device, static=True) for _ in steps])
         bucket = self.buckets[key]
         current = list(map(runner.prepare, steps, bucket.buffers))
-        current[0].feed(token_ids)
+        if feed:
+            feed(steps[0], current[0], bucket)
         arguments = runner.host_arguments(current) if all(each.backend.capturable for each in current) else None
         if arguments is None:
             return forward(current, traced)

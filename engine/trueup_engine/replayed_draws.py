@@ -20,7 +20,6 @@ from trueup_engine.sampling import Reading, sample_and_score, seeds_of
 from trueup_engine.step import Step
 
 _MOST_ROWS = 512  # a graph keeps the memory of its logits
-_MOST_TOKENS = 1 << 24  # they travel as float32, so that one copy brings everything
 
 
 class ReplayedDraws:
@@ -33,44 +32,46 @@ class ReplayedDraws:
 
     def read_out(self, step: Step, hidden: Tensor, requests: Sequence[Request]) -> Reading | None:
         """None unless every request is decoding, and wants no more than a token drawn at some temperature."""
-        rows = len(requests)
-        fits = 0 < step.rows == rows <= _MOST_ROWS and self._runner.model.spec.vocab_size <= _MOST_TOKENS
-        if not (fits and all(map(_only_draws, requests, step.kv_lens.tolist()))):
+        rows, computed = step.rows, step.kv_lens - step.q_lens
+        stored = [len(each.tokens) - 1 for each in requests if each.params.only_draws and each.max_tokens]
+        if not 0 < rows <= _MOST_ROWS or stored != computed.tolist():
             return None
+        temperature, seeds = np.array([each.params.temperature for each in requests], np.float32), seeds_of(requests)
+        if rows > len(requests):  # a node draws with the seed of its place in the output
+            temperature, seeds = (
+                temperature.repeat(step.q_lens),
+                (seeds - computed).repeat(step.q_lens) + step.positions,
+            )
         padded = bucket_of(rows, 1)[0]
-        buffers, temperature, seeds = self._buffers[padded], np.zeros(padded, np.float32), np.zeros(padded, np.int64)
-        temperature[:rows], seeds[:rows] = [each.params.temperature for each in requests], seeds_of(requests)
+        buffers = self._buffers[padded]
         kept = buffers.scratch("hidden", (padded, hidden.shape[1]), hidden.dtype)
-        kept[:rows] = hidden[:rows]
-        inputs = kept, buffers.upload("temperature", temperature), buffers.upload("seeds", seeds)
+        if len(hidden) == padded:
+            kept.copy_(hidden)
+        else:
+            kept[:rows] = hidden[:rows]
+        words = seeds.view(np.int32), temperature.view(np.int32)
+        settings = buffers.upload_each("settings", words, np.int32, ((2 * padded,), (padded,)))
         if padded in self._captured:
             results = self._captured[padded]([])
         else:
-            draw = partial(self._draw, *inputs)
+            draw = partial(self._draw, kept, *settings)
             results = draw()
             self._captured[padded] = self._graphs.capture(draw)
-        return Reading(results[0, :rows], _waiter(step, Download(results)))
+        return Reading(results[:rows], _waiter(step, Download(results)))
 
-    def _draw(self, hidden: Tensor, temperature: Tensor, seeds: Tensor) -> Tensor:
-        """The tokens, their log-probabilities and the overflow marks, as the rows of one tensor."""
+    def _draw(self, hidden: Tensor, seeds: Tensor, temperature: Tensor) -> Tensor:
+        """int64: the tokens, and then the bits of their float32 log-probabilities and overflow marks, for one copy."""
         logits, ops = self._runner.head(hidden), self._runner.decode_backend.ops
-        settings = {"temperature": temperature, "top_k": None, "top_p": None, "min_p": None, "seeds": seeds}
-        tokens, logprobs = sample_and_score(logits, ops, logits=logits, **settings)
-        return torch.stack([tokens.float(), logprobs, overflow_marks(hidden)])
-
-
-def _only_draws(request: Request, computed: int) -> bool:
-    params = request.params
-    filtered = params.temperature and (params.top_k or params.top_p < 1 or params.min_p)
-    extras = params.penalised or params.top_logprobs or params.prompt_logprobs or params.logits_from is not None
-    return computed == len(request.tokens) and request.max_tokens > 0 and not (filtered or extras)
+        settings = {"temperature": temperature.view(torch.float32), "seeds": seeds.view(torch.int64)}
+        tokens, logprobs = sample_and_score(logits, ops, logits=logits, top_k=None, top_p=None, min_p=None, **settings)
+        return torch.cat([tokens.view(torch.float32), logprobs, overflow_marks(hidden)]).view(torch.int64)
 
 
 @dataclass(slots=True)
 class _Drawn(Sequence[Outcome]):
     """Outcomes that are made when they are read, since most nodes of a draft never are."""
 
-    tokens: list[float]
+    tokens: list[int]
     logprobs: list[float]
 
     def __len__(self) -> int:
@@ -79,12 +80,13 @@ class _Drawn(Sequence[Outcome]):
     def __getitem__(self, index: int | slice) -> Any:
         if isinstance(index, slice):
             return _Drawn(self.tokens[index], self.logprobs[index])
-        return Outcome(Scored(int(self.tokens[index]), self.logprobs[index], {}))
+        return Outcome(Scored(self.tokens[index], self.logprobs[index], {}))
 
 
 def _waiter(step: Step, download: Download) -> Callable[[], tuple[Sequence[Outcome], set[int]]]:
     def wait() -> tuple[Sequence[Outcome], set[int]]:
-        tokens, logprobs, marks = (values[: step.rows] for values in download.lists()[0])
-        return _Drawn(tokens, logprobs), overflowed(step, marks)
+        tokens, floats = download.arrays()[0].reshape(2, -1)
+        logprobs, marks = floats.view(np.float32).reshape(2, -1)[:, : step.rows].tolist()
+        return _Drawn(tokens[: step.rows].tolist(), logprobs), overflowed(step, marks)
 
     return wait

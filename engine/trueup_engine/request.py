@@ -3,7 +3,8 @@
 import math
 import secrets
 from collections import Counter
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass
 from types import MappingProxyType
 from typing import Any, Literal
 
@@ -18,7 +19,7 @@ FinishReason = Literal["stop", "length", "abort", "error"]
 _HEAVY = MappingProxyType(dict.fromkeys(("marks", "media", "_text", "_logprobs", "_tops", "_prompt_scores", "_logits")))
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)  # one for each token, like `Update`; a frozen one takes four times as long to make
 class Scored:
     """A token, with log-probabilities under the raw logits: before penalties, temperature and filters."""
 
@@ -32,7 +33,7 @@ class Outcome:
     """What one step found out for one request."""
 
     sampled: Scored | None = None
-    prompt_scores: list[Scored] = field(default_factory=list)
+    prompt_scores: Sequence[Scored] = ()
     logits: Tensor | None = None
 
 
@@ -51,7 +52,7 @@ class Completion:
     problem: str = ""  # why it ended in an error, if that was not the logits
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Update:
     """A request's news. The texts of its updates add up to its completion's."""
 
@@ -108,8 +109,10 @@ class Request:
 
     def accept(self, outcome: Outcome, computed: int) -> Update | None:
         """Take in a step after which `computed` tokens are stored. None while the prompt is under way."""
-        self.wanted_from = max(self.wanted_from, computed)
-        self._prompt_scores += outcome.prompt_scores
+        if computed > self.wanted_from:
+            self.wanted_from = computed
+        if outcome.prompt_scores:
+            self._prompt_scores += outcome.prompt_scores
         if outcome.logits is not None:
             self._logits.append(outcome.logits)
         token = outcome.sampled

@@ -95,7 +95,7 @@ class Runner:
         """All the host work of a step. It serves eager runs, capture and replay alike."""
         backend = self.backend_for(step)
         columns = [step.token_ids, step.positions, *map(step.slots, step.page_tables)]
-        token_ids, positions, *by_pool = _upload_each(buffers.inputs, "rows", columns)
+        token_ids, positions, *by_pool = buffers.inputs.upload_each("rows", columns, np.int64)
         slots = dict(zip(step.page_tables, by_pool, strict=True))
         layers = {}
         for members in self.kinds if step.rows else ():
@@ -110,21 +110,36 @@ class Runner:
         if self.states and step.draft_nodes > 1:
             nodes = buffers.inputs.upload("nodes", node_table(step))
         elif self.states and step.state_slots is not None:
-            sequences = Sequences(*_upload_each(buffers.inputs, "sequences", [step.q_lens, *step.state_slots.T]))
+            sequences = Sequences(
+                *buffers.inputs.upload_each("sequences", [step.q_lens, *step.state_slots.T], np.int32)
+            )
         media = vision.prepare(step, buffers.inputs) if (vision := self.model.spec.vision) else None
         inputs = token_ids, positions, layers, self.states, sequences, step.single_tokens
         adapters = plan_adapters(step, self.adapter_slots, buffers.inputs)
-        return Pass(*inputs, backend, backend.ops, nodes=nodes, media=media, adapters=adapters)
+        return Pass(*inputs, backend, backend.ops, nodes=nodes, media=media, adapters=adapters, slots=by_pool)
 
-    def hidden(self, step: Step, record: Recorder | None, token_ids: Tensor | None = None) -> Tensor:
+    def hidden(self, step: Step, record: Recorder | None) -> Tensor:
         """Store the step's keys, and return its last hidden state [rows, hidden]."""
         run = self.prepare(step, StepBuffers(self.device, static=False))
-        run.feed(token_ids)
         return self.model(replace(run, record=record))
+
+    @property
+    def follows(self) -> bool:
+        """Whether a step can be planned with slack."""
+        paged = not (self.states or self.model.spec.vision or any(each.plans_more for each in self.mixers.values()))
+        return paged and self.prefill_backend.follows and self.decode_backend.follows
+
+    def follow(self, run: Pass) -> None:
+        """The device has rewritten the positions of a pass with slack."""
+        for first, *_ in self.kinds:
+            for plan in self.mixers[first].backend_plans(run.layers[first].plan):
+                run.backend.follow(plan, run.positions)
 
     def host_arguments(self, passes: Sequence[Pass]) -> HostArguments | None:
         """In the order of the calls. Layers of different kinds may have different lengths."""
         joined: HostArguments = []
+        if not any(self._tells_host(run, first) for run in passes for first, *_ in self.kinds):
+            return joined
         for layer, run in product(self.caches, passes):
             for plan in self.mixers[layer].backend_plans(run.layers[layer].plan):
                 if (arguments := run.backend.host_arguments(plan)) is None:
@@ -157,16 +172,12 @@ class Runner:
         """The logits of all these rows of a decoding step, not widened. It can be captured."""
         return self.model.logits(hidden, self.decode_backend.ops)
 
+    def _tells_host(self, run: Pass, layer: int) -> bool:
+        plans = self.mixers[layer].backend_plans(run.layers[layer].plan)
+        return any(run.backend.host_arguments(plan) != [] for plan in plans)
+
     def _require_support(self, layer: int, backends: Sequence[Backend]) -> None:
         for backend in backends:
             for spec in self.mixers[layer].attention_specs(self.storage):
                 if reasons := backend.unsupported(spec):
                     raise Unsupported(f"backend {backend.name} cannot run layer {layer}: {'; '.join(reasons)}")
-
-
-def _upload_each(buffers: Buffers, name: str, columns: Sequence[np.ndarray]) -> tuple[Tensor, ...]:
-    """In one copy, each on a 16-byte boundary, or kernels would compile twice."""
-    length = len(columns[0])
-    aligned = np.zeros((len(columns), length + -length % 4), columns[0].dtype)
-    aligned[:, :length] = columns
-    return buffers.upload(name, aligned).narrow(1, 0, length).unbind()

@@ -3,7 +3,7 @@
 from collections import OrderedDict
 from collections.abc import Callable, Container, Sequence
 from itertools import repeat
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -100,25 +100,33 @@ class Scheduler:
             return self._with_drafts(work, self.speculator, min(budget, logit_rows))
         return self._build(work)
 
-    def foresee(self, step: Step) -> Step | None:
+    def foresee(self, step: Step, *, slack: bool) -> Step | None:
         """Before `step` is committed: the one after it, but for its token ids, if no request arrives or stops early.
 
-        Its pages are reserved. None unless all requests are decoding, and none would have to give way.
+        Its pages are reserved. None unless all requests are decoding, none would have to give way, and none could be
+        admitted. Neither step may have drafts, unless the runner takes a step with `slack`.
         """
-        if self.waiting or not step.single_tokens or len(step.request_ids) < len(self.running) or self.cache.lookahead:
+        if len(step.request_ids) < len(self.running) or self.cache.lookahead or (step.drafts and not slack):
             return None
-        work = []
-        for request_id, lease in self.running.items():
-            request, known = self.requests[request_id], len(lease.tokens)
+        if step.branches or self._could_admit():
+            return None
+        work, pending = [], [len(draft.tokens) for draft in step.drafts] or repeat(0)
+        for request_id, guesses in zip(step.request_ids, pending, strict=False):
+            request, lease = self.requests[request_id], self.running[request_id]
+            known = len(lease.tokens)
             if lease.computed + 1 < known or not request.max_tokens:
                 return None
-            if self.speculator and self.speculator.proposer.propose(request):  # a draft is worth more
-                return None
             if known + 1 < request.prompt_length + request.max_tokens:
-                if self.cache.reserve(lease, 2, steps=2) < 2:
+                if self.cache.reserve(lease, guesses + 2, 2) < guesses + 2:
                     return None
-                work.append((request_id, lease, 1, 1))
-        return self._build(work, uncommitted=1) if work else None
+                work.append((request, lease, guesses))
+        if not work or (self.waiting and len(work) < len(self.running)):
+            return None
+        if not self.speculator:
+            return self._build_ahead(work, ())
+        rows = min(self.step_tokens - len(work), MOST_LOGIT_ROWS)
+        coming = self.speculator.coming(self.cache, work, rows, slack=slack)
+        return None if coming is None else self._build_ahead(work, coming)
 
     def commit(self, step: Step, outcomes: Sequence[Outcome]) -> list[Update]:
         """`outcomes` has one for each request, or for each node of its draft."""
@@ -141,7 +149,8 @@ class Scheduler:
                 news, kept = self.speculator.commit(self.cache, request, lease, draft, own)
                 updates += news
             else:
-                updates += filter(None, [request.accept(outcomes[root], start + count)])
+                if update := request.accept(outcomes[root], start + count):
+                    updates.append(update)
                 self.cache.advance(lease, count)
             if self.cache.lookahead:
                 self.committed.append(Committed(request, lease, start, [first + row for row in kept]))
@@ -158,7 +167,13 @@ class Scheduler:
             return self._build(work)
         work = [(key, lease, count + n, scored + n) for (key, lease, count, scored), n in zip(work, added, strict=True)]
         branches = speculator.trees and all(len(lease.tokens) - lease.computed == 1 for _, lease in pairs)
-        return self._build(work, 0, tuple(drafts), speculator.tokens + 1, branches)
+        return self._build(work, tuple(drafts), speculator.tokens + 1, branches)
+
+    def _could_admit(self) -> bool:
+        if not self.waiting or len(self.running) >= self.max_requests:
+            return False
+        request = next(iter(self.waiting.values()))
+        return self.cache.fits(request.tokens, request.wanted_from, request.marks)
 
     def _admit(self) -> int | None:
         if not self.waiting or len(self.running) >= self.max_requests:
@@ -192,14 +207,13 @@ class Scheduler:
     def _build(
         self,
         work: list[tuple[int, Lease, int, int]],
-        uncommitted: int = 0,
         drafts: tuple[Draft, ...] = (),
         draft_nodes: int = 1,
         branches: bool = False,
     ) -> Step:
         request_ids, leases, counts, scored = zip(*work, strict=True) if work else ((), (), (), ())
         q_lens = np.array(counts, np.int32)
-        kv_lens = np.array([lease.computed + uncommitted for lease in leases], np.int32) + q_lens
+        kv_lens = np.array([lease.computed for lease in leases], np.int32) + q_lens
         tokens: list[int] = []
         positions = kv_lens.astype(np.int64) - 1 if sum(counts) == len(work) else last_indices(kv_lens, q_lens)
         for lease, count, draft in zip(leases, counts, drafts or repeat(NO_DRAFT), strict=False):
@@ -208,27 +222,47 @@ class Scheduler:
                 if branches and not draft.is_chain:
                     positions[len(tokens) - 1 :][:count] = np.add(draft.depths, lease.computed)
                 tokens += draft.tokens
+        rows = np.array(tokens, np.int64), positions, q_lens, kv_lens, np.array(scored, np.int32)
+        return self._step(request_ids, leases, rows, 0, draft_nodes, drafts=drafts, branches=branches)
+
+    def _build_ahead(self, work: list[tuple[Request, Lease, int]], coming: tuple[Sequence[int], ...]) -> Step:
+        requests, leases, pending = zip(*work, strict=True)
+        request_ids, slack = tuple([request.id for request in requests]), None
+        kv_lens = np.array([lease.computed + 2 for lease in leases], np.int32)
+        q_lens, positions, draft_nodes = np.ones(len(work), np.int32), kv_lens.astype(np.int64) - 1, 1
+        if coming and self.speculator:
+            slack, lengths = np.array([pending, list(map(len, coming))], np.int32)
+            q_lens, kv_lens = lengths - slack, kv_lens + (lengths - 1)
+            positions = last_indices(kv_lens, q_lens)
+            draft_nodes += self.speculator.tokens * (len(positions) > len(work))
+        rows = np.zeros(len(positions), np.int64), positions, q_lens, kv_lens, q_lens
+        return self._step(request_ids, leases, rows, 1, draft_nodes, slack=slack, coming=coming)
+
+    def _step(
+        self,
+        request_ids: tuple[int, ...],
+        leases: Sequence[Lease],
+        rows: tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray, np.ndarray],  # the step's next five fields
+        uncommitted: int,  # steps before it
+        draft_nodes: int,
+        **more: Any,
+    ) -> Step:
         tables = {
             group.retention: page_table([lease.tables[group.index] for lease in leases]) for group in self.cache.groups
         }
-        width = 1 + draft_nodes
-        states = [
-            (lease.states.slots + [PADDING_PAGE] * width)[uncommitted:][:width] for lease in leases if lease.states
-        ]
-        adapters = tuple(self.requests[request_id].adapter for request_id in request_ids)
+        states, width = None, 1 + draft_nodes
+        if self.cache.states:
+            own = [lease.states.slots + [PADDING_PAGE] * width for lease in leases if lease.states]
+            states = np.array([slots[uncommitted:][:width] for slots in own], np.int32).reshape(-1, width)
+        adapters = tuple([self.requests[request_id].adapter for request_id in request_ids])
         return Step(
-            request_ids=request_ids,
-            token_ids=np.array(tokens, np.int64),
-            positions=positions,
-            q_lens=q_lens,
-            kv_lens=kv_lens,
-            logit_counts=np.array(scored, np.int32),
+            request_ids,
+            *rows,
             page_tables=tables,
             page_size=self.cache.page_size,
             adapters=adapters if max(adapters, default=-1) >= 0 else (),
-            media=tuple(map(self._media, request_ids, q_lens, kv_lens)) if self.media else (),
-            state_slots=np.array(states, np.int32).reshape(-1, width) if self.cache.states else None,
-            drafts=drafts,
+            media=tuple(map(self._media, request_ids, *rows[2:4])) if self.media else (),
+            state_slots=states,
             draft_nodes=draft_nodes,
-            branches=branches,
+            **more,
         )

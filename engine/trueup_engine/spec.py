@@ -114,6 +114,11 @@ class PartSpec(ABC):
         """A step's host work, shared by the layers with an equal spec. Any name in `buffers` gives separate memory."""
         return backend.plan(self.attention_specs(storage)[0], batch, buffers["attention"])
 
+    @property
+    def plans_more(self) -> bool:
+        """Whether, in static buffers, `plan` keeps lengths outside the backend's own plans."""
+        return False
+
     def backend_plans(self, plan: Any) -> tuple[Any, ...]:
         """The backend's own plans within the result of `plan`, in the order in which a layer runs them."""
         return (plan,)

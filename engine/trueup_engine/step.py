@@ -36,6 +36,9 @@ class Step:
     draft_nodes: int = 1  # then the most that any request may have, so that graphs need few shapes
     branches: bool = False  # then whether attention takes a tree mask
     sources: np.ndarray | None = None  # int64 [rows], for a draft model: where each row's features are kept
+    # For a head start that follows drafts or has some. It is planned as if all their guesses held.
+    slack: np.ndarray | None = None  # int32 [requests]: how many guesses that is
+    coming: tuple[Sequence[int], ...] = ()  # each one's expected tokens, for its last slack + q_len positions
 
     @property
     def rows(self) -> int:
@@ -107,7 +110,8 @@ class Step:
         return slots
 
     def ragged(self, retention: Retention, pool_pages: int | None = None) -> Ragged:
-        return Ragged(self.q_lens, self.kv_lens, self.page_tables[retention], self.rows, self.tree_mask, pool_pages)
+        table = self.page_tables[retention]
+        return Ragged(self.q_lens, self.kv_lens, table, self.rows, self.tree_mask, pool_pages, self.slack)
 
     def pad(self, rows: int, requests: int, max_pages: int) -> "Step":
         """The same work in larger shapes. Padding requests have no queries and no keys."""
@@ -124,6 +128,7 @@ class Step:
             page_tables=tables,
             state_slots=states,
             sources=None if self.sources is None else _grown(self.sources, (rows,)),
+            slack=None if self.slack is None else _grown(self.slack, (requests,)),
         )
 
     def split(self, row: int) -> tuple["Step", "Step"]:
@@ -133,7 +138,13 @@ class Step:
         early = self._part(slice(row), self.q_lens - late, self.kv_lens - late, self.logit_counts - late_logits)
         return early, self._part(slice(row, None), late, self.kv_lens, late_logits)
 
-    def _part(self, rows: slice, q_lens: np.ndarray, kv_lens: np.ndarray, logit_counts: np.ndarray) -> "Step":
+    def only(self, requests: np.ndarray) -> "Step":
+        """`requests` is a mask."""
+        return self._part(requests.repeat(self.q_lens), self.q_lens * requests, self.kv_lens, self.logit_counts)
+
+    def _part(
+        self, rows: slice | np.ndarray, q_lens: np.ndarray, kv_lens: np.ndarray, logit_counts: np.ndarray
+    ) -> "Step":
         kept = q_lens > 0
         return replace(
             self,

@@ -35,7 +35,7 @@ class Script(Proposer):
         self._decoys = min(branches - 1, engine.speculator.tokens // 2)
         self.depth = engine.speculator.tokens - self._decoys
         self._drafts: dict[tuple[int, int], Draft] = {}
-        self._scripted = 0
+        self._scripted = self._continued = 0
         engine.speculator.proposer = self
         engine.on_draft = lambda each: self.guessed[each.request_id].logits.append(each)
 
@@ -43,14 +43,25 @@ class Script(Proposer):
         key = request.id, len(request.tokens)
         if key not in self._drafts:
             own = self.guessed[request.id].own[len(request.tokens)] = self.inner.propose(request)
-            output = self._outputs.get(tuple(request.tokens[: request.prompt_length]), ())
-            coming = output[len(request.tokens) - request.prompt_length :]
+            coming = self._coming(request)
             takes_own = own and len(self._drafts) % _OWN_TURN == _OWN_TURN - 1
             self._drafts[key] = Draft.of() if not coming else own if takes_own else self._erring(coming)
         return self._drafts[key]
 
+    def continuation(self, request: Request, count: int) -> Sequence[int]:
+        """For a head start. Each of its places takes its turn at being wrong, and then none is."""
+        tokens, place = list(self._coming(request)[:count]), self._continued % (count + 2)
+        self._continued += 1
+        if place < len(tokens):
+            tokens[place] = (tokens[place] + 1) % self._vocabulary
+        return tokens
+
     def verified(self, request: Request, accepted: int) -> None:
         self.guessed[request.id].accepted.append(accepted)
+
+    def _coming(self, request: Request) -> Sequence[int]:
+        output = self._outputs.get(tuple(request.tokens[: request.prompt_length]), ())
+        return output[len(request.tokens) - request.prompt_length :]
 
     def _erring(self, coming: Sequence[int]) -> Draft:
         """What follows a wrong token is right again, so accepting it is a visible mistake."""

@@ -1,7 +1,11 @@
 """What a backend is. It keeps no current batch and never sees the runner."""
 
+import math
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import lru_cache
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -13,6 +17,8 @@ from trueup_engine.graphs import Graphs, HostArguments, graphs_for
 from trueup_engine.ops import Ops
 
 _ASYNCHRONOUS_BYTES = 1 << 16  # a larger copy from pageable memory may wait for a CUDA device
+
+Shapes = tuple[tuple[int, ...], ...]
 
 
 @dataclass(frozen=True)
@@ -49,6 +55,7 @@ class Ragged:
     tokens: int  # rows of q; those past sum(q_lens) are padding, and their output is unspecified
     tree_mask: np.ndarray | None = None  # bool [tokens, max_q_len]
     pool_pages: int | None = None  # how many pages the caches have, if that is known
+    slack: np.ndarray | None = None  # int32 [requests]: `kv_lens` may prove so much too long; see `Backend.follow`
 
 
 class Buffers:
@@ -63,6 +70,7 @@ class Buffers:
         self.device = device
         self.static = static
         self._kept: dict[str, Tensor] = {}
+        self._views: dict[tuple[str, Shapes], tuple[Tensor, ...]] = {}
 
     def scratch(self, name: str, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         """Memory with unspecified contents."""
@@ -81,6 +89,29 @@ class Buffers:
             host = host.pin_memory()
         return self.scratch(name, tuple(host.shape), host.dtype).copy_(host, non_blocking=True)
 
+    def upload_each(
+        self, name: str, tables: Sequence[np.ndarray], dtype: type, shapes: Shapes = ()
+    ) -> tuple[Tensor, ...]:
+        """In one copy. A table with fewer rows than its entry in `shapes` is padded with zeros."""
+        shapes = shapes or tuple([table.shape for table in tables])
+        *starts, size = _packed(shapes)
+        packed = np.zeros(size, dtype)  # type: ignore[var-annotated]
+        for table, start in zip(tables, starts, strict=True):
+            packed[start : start + table.size] = table.ravel()
+        uploaded = self.upload(name, packed)
+        if (views := self._views.get((name, shapes))) is None:
+            pairs = zip(starts, shapes, strict=True)
+            views = tuple(uploaded[start : start + math.prod(shape)].view(shape) for start, shape in pairs)
+            if self.static:
+                self._views[name, shapes] = views
+        return views
+
+
+@lru_cache(maxsize=256)
+def _packed(shapes: Shapes) -> tuple[int, ...]:
+    """Where each table starts, and where the last ends. On 16-byte boundaries, or kernels would compile twice."""
+    return 0, *accumulate(-(-math.prod(shape) // 4) * 4 for shape in shapes)
+
 
 class Backend(ABC):
     """Paged attention, and the other operations in `ops`. docs/kernels.md has the contracts."""
@@ -91,6 +122,7 @@ class Backend(ABC):
     library: str = ""  # whose kernels it calls, if not its own
     capturable: bool = False  # whether `run` may be captured in a graph, given static buffers
     plans_ahead: bool = False  # whether `plan` may be called while the device still runs the plan before
+    follows: bool = False  # whether it has `follow`
     preferred_page_size: int = 16  # the engine's, unless the user gives one
 
     def graphs(self, device: torch.device) -> Graphs:
@@ -104,6 +136,13 @@ class Backend(ABC):
     def host_arguments(self, plan: Any) -> HostArguments | None:
         """What a graph must be told before it replays `run` on this plan. None if this step cannot be replayed."""
         return []
+
+    def follow(self, plan: Any, positions: Tensor) -> None:
+        """On the device, move a causal plan that has slack to where its queries really are: int64 [tokens].
+
+        `run` may then read keys and values up to the planned lengths, which are finite, but sees none after a query.
+        """
+        raise NotImplementedError
 
     @abstractmethod
     def unsupported(self, spec: AttentionSpec) -> list[str]:

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import accumulate
 
 import numpy as np
 import torch
@@ -21,7 +20,7 @@ from trueup_engine.backends.tiling import (
     operand_dtype,
     power_of_two,
 )
-from trueup_engine.backends.visibility import Visibility, outside_contract
+from trueup_engine.backends.visibility import Visibility, first_seen, outside_contract
 from trueup_engine.backends.work import Share, Work
 from trueup_engine.kernels.ops import DETERMINISTIC_OPS, TRITON_OPS
 
@@ -53,6 +52,7 @@ class TritonBackend(Backend):
     name = "triton"
     capturable = True
     plans_ahead = True
+    follows = True
     ops = TRITON_OPS
 
     def __init__(self, chip: Chip | None = None, *, invariant: bool = False) -> None:
@@ -85,27 +85,22 @@ class TritonBackend(Backend):
         chip = self._chip(spec)
         tilings, work = _share_out(spec, chip, batch, seen, buffers.static, self.invariant)
 
-        # One upload for all the tables, each on a 16-byte boundary.
-        tables = [seen.low, seen.high, work.pieces, work.merges, *work.items]
-        shapes = [(batch.tokens,)] * 2 + [table.shape for table in tables[2:]]
-        ends = [0, *accumulate(-(-math.prod(shape) // 4) * 4 for shape in shapes)]
-        packed = np.zeros(ends[-1], np.int32)
-        for table, start in zip(tables, ends, strict=False):
-            packed[start : start + table.size] = table.ravel()
-        uploaded = buffers.upload("work", packed)
-        lows, highs, pieces, merges, *items = (
-            uploaded[start:].as_strided(shape, (*shape[1:], 1)) for start, shape in zip(ends, shapes, strict=False)
-        )
-
+        tables = seen.low, seen.high, batch.page_table, work.pieces, work.merges, *work.items
+        shapes = (batch.tokens,), (batch.tokens,), *[table.shape for table in tables[2:]]
+        lows, highs, page_table, pieces, merges, *items = buffers.upload_each("work", tables, np.int32, shapes)
         partial_shape = (max(1, work.partials), spec.kv_heads)
         partial_out = buffers.scratch("partial_out", (*partial_shape, spec.dv), torch.float32)
         partial_lse = buffers.scratch("partial_lse", partial_shape, torch.float32)
         launches = list(map(Launch, tilings, items))
         tree_mask = None if batch.tree_mask is None else buffers.upload("tree_mask", batch.tree_mask.view(np.uint8))
-        page_table = buffers.upload("page_table", batch.page_table)
         return FlashPlan(
             spec, chip, page_table, tree_mask, lows, highs, launches, pieces, merges, partial_out, partial_lse
         )
+
+    def follow(self, plan: FlashPlan, positions: Tensor) -> None:
+        torch.add(positions, 1, out=plan.highs)
+        if plan.spec.window or plan.spec.chunk:
+            plan.lows.copy_(first_seen(plan.spec, positions))
 
     def run(
         self,

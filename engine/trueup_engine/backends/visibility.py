@@ -1,6 +1,7 @@
 """Which keys each query sees, worked out on the host so that no kernel knows about windows or chunks."""
 
 from dataclasses import dataclass
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -9,6 +10,8 @@ from trueup_engine.backends.base import AttentionSpec, Ragged
 
 QUERY_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 FP8_DTYPES = (torch.float8_e4m3fn, torch.float8_e5m2)
+
+Positions = TypeVar("Positions", np.ndarray, torch.Tensor)
 
 
 def outside_contract(spec: AttentionSpec) -> list[str]:
@@ -26,6 +29,15 @@ def outside_contract(spec: AttentionSpec) -> list[str]:
     return [reason for reason, applies in broken.items() if applies]
 
 
+def first_seen(spec: AttentionSpec, position: Positions) -> Positions:
+    """The first key that a query sees, on the host or on the device."""
+    if spec.chunk is None:
+        assert spec.window is not None
+        return (position - (spec.window - 1)).clip(0)
+    low = position - position % spec.chunk
+    return low if spec.window is None else low.clip(position - (spec.window - 1))
+
+
 def enumerate_runs(counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """For runs of these lengths laid end to end: each element's run, and its place in that run."""
     run = np.arange(len(counts)).repeat(counts)
@@ -37,6 +49,7 @@ class Visibility:
     """A query sees the keys whose positions are in [low, high). In a tree, the mask must also allow a new key.
 
     A key's position is its index, except for the new keys of a tree, where it is that token's own `high - 1`.
+    With slack, `prefix` and `low` are the least that they can be, and `high` the most.
     """
 
     first_token: np.ndarray  # [requests]
@@ -64,10 +77,10 @@ class Visibility:
             own_columns = np.arange(batch.tree_mask.shape[1]) < batch.q_lens[request, None]
             depth = (batch.tree_mask[: len(request)] & own_columns).sum(axis=1) - 1
         position = prefix[request] + depth
-        low = np.zeros(len(position), np.int64) if spec.chunk is None else position - position % spec.chunk
-        if spec.window is not None:
-            low = np.maximum(low, position - (spec.window - 1))
         high = position + 1 if spec.causal else batch.kv_lens[request].astype(np.int64)
+        if batch.slack is not None:
+            prefix, position = prefix - batch.slack, position - batch.slack[request]
+        low = np.zeros(len(position), np.int64) if spec.window is spec.chunk is None else first_seen(spec, position)
         return cls(batch.q_lens.cumsum() - batch.q_lens, prefix, low, high)
 
     def open_prefix(self, batch: Ragged) -> np.ndarray:

@@ -44,6 +44,7 @@ class CacheManager:
         self.states = StatePool(len(self.groups), state_slots) if state_slots else None
         self.pools: list[Pool] = [*self.groups, *filter(None, [self.states])]
         self.root = Node()
+        self._only_pages = not (self.states or any(retention.span for retention in capacities))
         self.leases: set[Lease] = set()
 
     def pages_for(self, tokens: int) -> int:
@@ -60,17 +61,10 @@ class CacheManager:
 
     def open(self, tokens: list[int], reusable: int, marks: Marks = NO_MARKS) -> Lease | None:
         """A lease on the longest cached prefix of the first `reusable` tokens. None if the rest would not fit now."""
-        if self.states and not self.states.admits(len(self.leases)):
+        if (opening := self._opening(tokens, reusable, marks)) is None:
             return None
-        path, fork = self._match(tokens, reusable, marks)
+        path, fork, hits = opening
         computed = (len(path) - 1) * self.page_size
-        hits = [
-            [node.pages[group.index] for node in path[1 + self.first_page(group, computed) :]] for group in self.groups
-        ]
-        for group, pages in zip(self.groups, hits, strict=True):
-            shared = sum(page in group.holders for page in pages)
-            if self.least_pages(group, len(tokens)) - shared > group.available:
-                return None
         lease = Lease(tokens, computed, path, [], marks, self.states.open(path[-1], fork) if self.states else None)
         for group, pages in zip(self.groups, hits, strict=True):
             for page in pages:
@@ -79,6 +73,10 @@ class CacheManager:
         path[-1].pins += 1
         self.leases.add(lease)
         return lease
+
+    def fits(self, tokens: list[int], reusable: int, marks: Marks) -> bool:
+        """Whether `open` would give a lease."""
+        return self._opening(tokens, reusable, marks) is not None
 
     def reserve(self, lease: Lease, wanted: int, steps: int = 1) -> int:
         """Find slots for up to `wanted` more tokens in so many steps, evicting if need be. Returns how many got one."""
@@ -105,9 +103,19 @@ class CacheManager:
         for group, table in zip(self.groups, lease.tables, strict=True):
             group.spoiled.update(table[lease.computed // self.page_size :])
 
+    def wipe(self, lease: Lease, end: int) -> None:
+        """Nobody will look for an overflow in what lies between its computed tokens and `end`. It may be closed."""
+        size = self.page_size
+        for group, table in zip(self.groups, lease.tables, strict=True):
+            if lease in self.leases:
+                slots = [table[place // size] * size + place % size for place in range(lease.computed, end)]
+                group.to_move += [(JUNK_PAGE * size, slot) for slot in slots]
+            else:
+                group.to_clear += table[lease.computed // size : self.pages_for(end)]
+
     def keep(self, lease: Lease, path: Sequence[int]) -> None:
         """`advance`, after a step that stored a draft's nodes, of which those on `path` hold."""
-        for group, table in zip(self.groups, lease.tables, strict=True):
+        for group, table in zip(self.groups, lease.tables, strict=True) if path[-1] >= len(path) else ():
             for place, node in enumerate(path):
                 if node != place:
                     ends = (divmod(lease.computed + each, self.page_size) for each in (node, place))
@@ -125,6 +133,8 @@ class CacheManager:
         """`count` more tokens are stored: publish the pages that they filled, and let go of those behind a window."""
         before = lease.computed
         lease.computed += count
+        if self._only_pages and before // self.page_size == lease.computed // self.page_size:
+            return
         shareable = self.prefix_cache and not lease.spoiled
         settled = min(lease.computed, len(lease.tokens) - self.lookahead)
         if shareable:
@@ -188,6 +198,23 @@ class CacheManager:
         start, end = index * self.page_size, (index + 1) * self.page_size
         inside = [(place, marks[place]) for place in range(start, end) if place in marks] if marks else ()
         return (*inside, *tokens[start : end + self.lookahead])
+
+    def _opening(
+        self, tokens: list[int], reusable: int, marks: Marks
+    ) -> tuple[list[Node], int, list[list[int]]] | None:
+        """The result of `_match`, and each group's pages on that path."""
+        if self.states and not self.states.admits(len(self.leases)):
+            return None
+        path, fork = self._match(tokens, reusable, marks)
+        computed = (len(path) - 1) * self.page_size
+        hits = [
+            [node.pages[group.index] for node in path[1 + self.first_page(group, computed) :]] for group in self.groups
+        ]
+        for group, pages in zip(self.groups, hits, strict=True):
+            shared = sum(page in group.holders for page in pages)
+            if self.least_pages(group, len(tokens)) - shared > group.available:
+                return None
+        return path, fork, hits
 
     def _match(self, tokens: list[int], reusable: int, marks: Marks) -> tuple[list[Node], int]:
         """The longest path after which every pool has all that the next token reads, and how far the keys alone go."""

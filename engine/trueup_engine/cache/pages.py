@@ -14,7 +14,7 @@ SPARE_PAGES = 2
 class Chores(NamedTuple):
     """What a pool needs before the next step runs, in this order."""
 
-    moves: list[tuple[int, int]]  # the keys of accepted draft tokens, from slot to slot
+    moves: list[tuple[int, int]]  # from slot to slot: the keys of accepted draft tokens, or the junk page's zeros
     spoiled: list[int]  # pages to zero
 
 

@@ -87,6 +87,10 @@ class LatentAttention(PartSpec):
         absorbed = None if self.indexer or rows is None else backend.plan(self.attention_specs(storage)[0], rest, own)
         return LatentPlan(rows, absorbed, expansions, reach)
 
+    @property
+    def plans_more(self) -> bool:
+        return self.indexer is not None
+
     def backend_plans(self, plan: LatentPlan) -> tuple[Any, ...]:
         expanded = (each for expansion in plan.expansions for _, each in expansion.pieces)
         return *(() if plan.absorbed is None else (plan.absorbed,)), *expanded

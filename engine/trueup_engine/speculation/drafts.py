@@ -20,7 +20,7 @@ class Draft:
     parents: tuple[int, ...]
 
     def __post_init__(self) -> None:
-        if len(self.tokens) != len(self.parents) or any(not 0 <= up <= at for at, up in enumerate(self.parents)):
+        if len(self.tokens) != len(self.parents) or not _is_tree(tuple(self.parents)):
             raise ValueError(f"each token of a draft needs a parent that comes before it, not {self.parents}")
 
     @classmethod
@@ -32,6 +32,10 @@ class Draft:
             for token in guess:
                 node = nodes.setdefault((node, token), len(nodes) + 1)
         return cls(tuple(token for _, token in nodes), tuple(parent for parent, _ in nodes))
+
+    @classmethod
+    def chain(cls, guess: Sequence[int]) -> "Draft":
+        return cls(tuple(guess), tuple(range(len(guess)))) if guess else NO_DRAFT
 
     def __len__(self) -> int:
         return len(self.tokens)
@@ -78,6 +82,11 @@ class Draft:
 
 
 @lru_cache(maxsize=1024)
+def _is_tree(parents: tuple[int, ...]) -> bool:
+    return all(0 <= parent <= index for index, parent in enumerate(parents))
+
+
+@lru_cache(maxsize=1024)
 def _is_chain(parents: tuple[int, ...]) -> bool:
     return parents == tuple(range(len(parents)))
 
@@ -108,6 +117,13 @@ class Proposer(ABC):
     @abstractmethod
     def propose(self, request: "Request") -> Draft:
         """What may follow `request.tokens`. It may be asked more than once, and its draft may be cut."""
+
+    def continuation(self, request: "Request", count: int) -> Sequence[int] | None:
+        """Up to `count` tokens that may follow `request.tokens`: enough for the step under way, and for one after it.
+
+        That one then gets a head start. None has it wait for `propose`.
+        """
+        return None if self.propose(request) else ()
 
     def verified(self, request: "Request", accepted: int) -> None:  # noqa: B027
         """So many tokens of the last draft held."""

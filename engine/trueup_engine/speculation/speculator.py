@@ -52,10 +52,38 @@ class Speculator:
     def _proposal(self, request: Request, rows: int) -> Draft:
         owed = request.prompt_length + request.max_tokens - len(request.tokens)
         draft = self.proposer.propose(request).cut(min(self.tokens, rows), owed - 1) if owed > 1 else NO_DRAFT
-        for token in draft.tokens:
-            if not 0 <= token < self.vocab_size:
-                raise BadRequest(f"the proposer guessed {draft.tokens}, outside a vocabulary of {self.vocab_size}")
+        self._require_known(draft.tokens)
         return draft
+
+    def coming(
+        self, cache: CacheManager, work: Sequence[tuple[Request, Lease, int]], rows: int, *, slack: bool
+    ) -> tuple[Sequence[int], ...] | None:
+        """`Step.coming` for a head start, within `rows` rows of guesses and the pages that are free.
+
+        `work` says how many guesses each request has in the step under way. None if the next step must wait for it.
+        """
+        if self.trees or not slack:
+            return None if any(self.proposer.propose(request) for request, *_ in work) else ()
+        coming, barred, guessing = [], set(self._overflowed) if self._overflowed else (), False
+        for request, lease, pending in work:
+            least, owed = pending + 1, request.prompt_length + request.max_tokens - len(request.tokens)
+            most = min(least + min(self.tokens, rows), owed - 1)
+            tokens = self.proposer.continuation(request, most) if most > least and request not in barred else ()
+            if tokens is None:
+                return None
+            if len(tokens) > least:
+                tokens = tokens[: cache.reserve(lease, min(len(tokens), most) + 1, 2) - 1]
+                self._require_known(tokens)
+                rows -= len(tokens) - least
+            else:
+                tokens = (0,) * least
+            guessing = guessing or len(tokens) > 1
+            coming.append(tokens)
+        return tuple(coming) if guessing else ()
+
+    def _require_known(self, tokens: Sequence[int]) -> None:
+        if tokens and not 0 <= min(tokens) <= max(tokens) < self.vocab_size:
+            raise BadRequest(f"the proposer guessed {tuple(tokens)}, outside a vocabulary of {self.vocab_size}")
 
     def discards(self, request: Request, outcomes: Sequence[Outcome]) -> bool:
         """Whether a node overflowed. Its NaN may have reached all others, so only a step without a draft can tell."""
