@@ -1,7 +1,5 @@
-import sys
-import traceback
-from collections.abc import Iterator
-from contextlib import contextmanager
+import errno
+import os
 
 
 class CannotRun(Exception):
@@ -12,14 +10,8 @@ class Unavailable(CannotRun):
     """Something optional is not on this machine. In a matrix, that leaves a cell not run and is no error."""
 
 
-@contextmanager
-def could_not_run() -> Iterator[None]:
-    """Turns any error into exit status 2. Python's own status for one is 1, which would read as a verdict."""
-    try:
-        yield
-    except (CannotRun, OSError) as error:
-        print(f"trueup: {error}", file=sys.stderr)
-        sys.exit(2)
-    except Exception:
-        traceback.print_exc()
-        sys.exit(2)
+def full_disk(error: BaseException) -> CannotRun | None:
+    """By the words, since safetensors, compilers and ranks each wrap the system's error in a type of their own."""
+    if any(os.strerror(number) in str(error) for number in (errno.ENOSPC, errno.EDQUOT)):
+        return CannotRun(f"a disk is full (scratch files go to $TMPDIR, or else /tmp): {error}")
+    return None

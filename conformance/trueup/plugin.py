@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from os.path import expanduser
 from typing import TYPE_CHECKING
 
 import pytest
@@ -15,12 +16,26 @@ if TYPE_CHECKING:
 RECORDER = "trueup-recorder"
 
 
+def seed(text: str) -> int:
+    """Its name stands in the message for a bad one."""
+    if int(text) < 0:
+        raise ValueError
+    return int(text)
+
+
 def pytest_addoption(parser: pytest.Parser) -> None:
     add = parser.getgroup("trueup").addoption
-    add("--trueup-profile", choices=("quick", "full"), default="quick", help="full runs many more cases")
-    add("--trueup-seed", type=int, default=0, help="chooses the random cases")
-    add("--trueup-out", metavar="DIR", help="write results.json and the reports here")
-    add("--trueup-matrix", metavar="FILE", help="use this matrix, and the known-failures folder beside it")
+    add(
+        "--trueup-profile", type=str.lower, choices=("quick", "full"), default="quick", help="full runs many more cases"
+    )
+    add("--trueup-seed", type=seed, default=0, help="chooses the random cases")
+    add("--trueup-out", type=expanduser, metavar="DIR", help="write results.json and the reports here")
+    add(
+        "--trueup-matrix",
+        type=expanduser,
+        metavar="FILE",
+        help="use this matrix, and the known-failures folder beside it",
+    )
     add("--trueup-require", metavar="MACHINE", action="append", default=[], help="its cells must run on the device")
     add("--trueup-shard", metavar="I/N", help="run one of N equal shares of the jobs")
 
@@ -50,13 +65,15 @@ class _Sentry:
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         if hasattr(report, "trueup") or (report.failed and self.config.option.trueup_out):
-            _recorder(self.config).record(report)
+            with _exit_on_bad_input():  # the disk may fill up
+                _recorder(self.config).record(report)
         else:
             self.others_passed |= report.passed and report.when == "call"
 
     def pytest_sessionfinish(self, session: pytest.Session, exitstatus: int) -> None:
         if self.config.pluginmanager.has_plugin(RECORDER):
-            session.exitstatus = _recorder(self.config).finish(session, exitstatus, self.others_passed)
+            with _exit_on_bad_input():
+                session.exitstatus = _recorder(self.config).finish(session, exitstatus, self.others_passed)
 
 
 @contextmanager

@@ -11,8 +11,9 @@ from pathlib import Path
 from types import MappingProxyType
 from typing import Any, NoReturn
 
-from trueup.errors import CannotRun, could_not_run
+from trueup.errors import CannotRun
 from trueup.files import write_atomically
+from trueup.stopping import as_command
 
 VERSION = 1
 # By kind. Each takes the stored data as keywords, and `in_process`, prints what happens and returns the exit status.
@@ -60,16 +61,16 @@ def read_reproducer(path: Path) -> dict[str, Any]:
             if isinstance(statement, ast.Assign) and ast.unparse(statement.targets[0]) == "FAILURE"
         )
         return dict(data)
-    except (SyntaxError, ValueError, TypeError):
+    except (SyntaxError, ValueError, TypeError, RecursionError, MemoryError):
         raise CannotRun(f"{path} is not a trueup reproducer: it has no FAILURE = {{...}}") from None
 
 
 def replay(failure: dict[str, Any], *, in_process: bool = False) -> int:
     data = dict(failure)
     version, kind = data.pop("version", None), data.pop("kind", None)
-    if version != VERSION or kind not in _REPLAYERS:
+    if version != VERSION or str(kind) not in _REPLAYERS:
         raise CannotRun(f"this trueup cannot read a reproducer of format {version!r} and kind {kind!r}; is it newer?")
-    replayer = pkgutil.resolve_name(_REPLAYERS[kind])
+    replayer = pkgutil.resolve_name(_REPLAYERS[str(kind)])
     try:
         inspect.signature(replayer).bind(**data, in_process=in_process)
     except TypeError as error:
@@ -79,5 +80,5 @@ def replay(failure: dict[str, Any], *, in_process: bool = False) -> int:
 
 def reproduce(failure: dict[str, Any]) -> NoReturn:
     """What a reproducer script calls."""
-    with could_not_run():
+    with as_command():
         sys.exit(replay(failure, in_process="--in-process" in sys.argv))

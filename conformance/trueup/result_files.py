@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from trueup.errors import CannotRun
-from trueup.files import write_atomically
+from trueup.files import write_atomically, writing
 from trueup.result_schema import Header, Malformed, parse_shard, read_field, reader
 from trueup.results import Result
 
@@ -68,17 +68,16 @@ class Journal:
         write_results(self._path, [], environment, complete=False)
         for name in (HTML, JUNIT, MARKDOWN):
             self._path.with_name(name).unlink(missing_ok=True)
-        self._file = self._path.open("r+b")
 
     def add(self, result: Result) -> None:
         (line,) = _lines([result])
-        self._file.seek(-len(_CLOSING), os.SEEK_END)
-        self._file.write((b"," if self._run.results else b"") + line + _CLOSING)
-        self._file.flush()
+        separator = b"," if self._run.results else b""
         self._run.results.append(result)
+        with writing(self._path), self._path.open("r+b") as file:
+            file.seek(-len(_CLOSING), os.SEEK_END)
+            file.write(separator + line + _CLOSING)
 
     def finish(self, complete: bool) -> Run:
-        self._file.close()
         self._run.complete = complete
         write_results(self._path, self._run.results, self._run.environment, complete)
         return self._run

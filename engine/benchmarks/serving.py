@@ -24,6 +24,8 @@ import aiohttp
 import orjson
 from prometheus_client.parser import text_string_to_metric_families
 
+from trueup.leftovers import if_killed
+
 MOST_OVERHEAD = 0.10
 MOST_GROWTH = 0.02  # of resident memory, from the second quarter of a soak to the last
 _PATIENCE = aiohttp.ClientTimeout(total=300)
@@ -33,7 +35,10 @@ _PATIENCE = aiohttp.ClientTimeout(total=300)
 def server(model: str, *flags: str) -> Iterator[str]:
     command = [sys.executable, "-m", "trueup", "serve", model, "--port", "0", *flags]
     environment = {name: value for name, value in os.environ.items() if name != "TRUEUP_API_KEY"}
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=environment) as process:
+    with (
+        subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=environment) as process,
+        if_killed("kill", str(process.pid)),
+    ):
         try:
             assert process.stdout
             if not (line := process.stdout.readline()):

@@ -2,7 +2,6 @@
 
 import pkgutil
 import shlex
-import tempfile
 from collections.abc import Sequence
 from dataclasses import asdict, replace
 from functools import partial
@@ -19,6 +18,7 @@ from trueup.invariance import Setup
 from trueup.invariance.rig import Rig
 from trueup.invariance.violations import Violation, engine_errors
 from trueup.layouts.strategy import why_not
+from trueup.leftovers import scratch_folder
 from trueup.reproducers import write_reproducer
 from trueup.results import Finding, Record, Result
 from trueup.tiny import write_tiny
@@ -35,9 +35,9 @@ def check(trial: Trial, failures: Path | None = None, ranks: KeptRanks | None = 
     result = Result(trial.backend, suite=trial.suite, group=trial.family, dtype=trial.dtype, ran="device")
     if trial.layout and (rule := why_not(trial.family, trial.layout)):
         raise Unavailable(rule)
-    with tempfile.TemporaryDirectory(prefix="trueup-") as name:
-        rig = Rig(Setup(trial.backend, trial.dtype, trial.device, trial.engine, trial.family), Path(name))
-        weights, others = (_tiny(trial, Path(name), turn) for turn in range(2))
+    with scratch_folder() as folder:
+        rig = Rig(Setup(trial.backend, trial.dtype, trial.device, trial.engine, trial.family), folder)
+        weights, others = (_tiny(trial, folder, turn) for turn in range(2))
         try:
             with engine_errors(), _start(trial, rig, weights, ranks) as engine:
                 HISTORIES[trial.suite](scene := Scene(engine, weights, trial.seed), others)

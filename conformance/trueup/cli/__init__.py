@@ -2,12 +2,13 @@
 
 import os
 import pkgutil
-import tempfile
 from importlib import import_module
 
 import typer
 
-from trueup.errors import could_not_run
+from trueup.cli._options import expanding_home
+from trueup.leftovers import lasting_folder
+from trueup.stopping import as_command
 
 
 def build_app() -> typer.Typer:
@@ -26,11 +27,12 @@ def build_app() -> typer.Typer:
         if isinstance(command, typer.Typer):
             app.add_typer(command, name=module.name)
         else:
-            app.command(module.name)(command)
+            app.command(module.name)(expanding_home(command))
     return app
 
 
 def main() -> None:
-    with could_not_run(), tempfile.TemporaryDirectory(prefix="trueup-") as scratch:
-        os.environ.setdefault("HYPOTHESIS_STORAGE_DIRECTORY", scratch)  # not in the user's folder
+    with as_command():
+        for variable in ("HYPOTHESIS_STORAGE_DIRECTORY", "PYTEST_DEBUG_TEMPROOT"):  # both would leave their files
+            os.environ.setdefault(variable, lasting_folder())
         build_app()(prog_name="trueup")

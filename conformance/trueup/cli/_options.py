@@ -1,9 +1,42 @@
 """Options that several commands share."""
 
+import functools
 import math
-from typing import Annotated
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Any
 
 import typer
+
+from trueup.files import at_home, require_writable
+
+FAILURES = Path("trueup-failures")
+
+
+def expanding_home(command: Callable[..., None]) -> Callable[..., None]:
+    """A shell leaves the ~ in --out=~/results, and in quotes. Taken literally, it would make a folder of that name."""
+
+    def expanded(value: Any) -> Any:
+        if isinstance(value, list):
+            return list(map(expanded, value))
+        return at_home(value) if isinstance(value, Path) else value
+
+    @functools.wraps(command)
+    def with_paths(**arguments: Any) -> None:
+        command(**{name: expanded(value) for name, value in arguments.items()})
+
+    return with_paths
+
+
+def check_failures_folder(folder: Path) -> None:
+    """A verdict needs no reproducer, so a read-only working folder gets only a warning."""
+    try:
+        require_writable(folder)
+    except OSError as error:
+        if folder != FAILURES:
+            raise
+        print(f"trueup: {error}. A failure will get no script; --out chooses another folder", file=sys.stderr)
 
 
 def _seconds(value: float | None) -> float | None:

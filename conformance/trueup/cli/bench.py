@@ -1,5 +1,5 @@
 import ast
-import subprocess
+import runpy
 import sys
 from pathlib import Path
 
@@ -19,7 +19,9 @@ def _offer(script: Path) -> None:
 
     @command.command(script.stem.replace("_", "-"), help=summary, context_settings=settings, add_help_option=False)
     def run(context: typer.Context) -> None:
-        raise typer.Exit(subprocess.call([sys.executable, script, *context.args]))
+        # In this process, so that a signal to the command reaches it.
+        sys.argv[1:], sys.path[:0] = context.args, [str(script.parent)]
+        runpy.run_path(str(script), run_name="__main__")
 
 
 for _script in sorted(bundled("engine/benchmarks").glob("[a-z]*.py")):

@@ -4,7 +4,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from trueup.cli._options import Precision
+from trueup.cli._options import FAILURES, Precision
 
 
 def command(
@@ -15,7 +15,7 @@ def command(
     precision: Precision = None,
     seed: Annotated[int, Option(min=0, help="Chooses the emulated rounding errors.")] = 0,
     json: Annotated[Path | None, Option(dir_okay=False, help="Also write the result here.")] = None,
-    out: Annotated[Path, Option(file_okay=False, help="The folder for reproducers.")] = Path("trueup-failures"),
+    out: Annotated[Path, Option(file_okay=False, help="The folder for reproducers.")] = FAILURES,
 ) -> None:
     """Find the first wrong tensor in a dump from another engine."""
     from trueup.cli._verdicts import conclude
@@ -26,4 +26,4 @@ def command(
         raise CannotRun("--json would overwrite the dump")
     declared = ",".join(precision or ())
     judge = partial(compare, model, dump, dtype=dtype, kv_dtype=kv_dtype, precision=declared, seed=seed, failures=out)
-    conclude(judge, "compare", seed, json)
+    conclude(judge, "compare", seed, json, out)

@@ -41,7 +41,9 @@ def command(
                 console.print(f"{stage} ...")
 
         measurement = measure(op or (), match, honest_cases, jobs or min(os.cpu_count() or 1, MOST_JOBS), progress)
-    typer.echo(report(measurement, markdown))
-    if json:
-        write_atomically(json, dumps(measurement, default=vars, indent=1) + "\n")
+    try:
+        if json:
+            write_atomically(json, dumps(measurement, default=vars, indent=1) + "\n")
+    finally:
+        typer.echo(report(measurement, markdown))
     raise typer.Exit(measurement.status)

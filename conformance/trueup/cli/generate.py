@@ -8,6 +8,16 @@ from trueup.cli._engine_options import EngineOptions, with_engine_options
 from trueup.errors import CannotRun
 
 _DEFAULT_TOKENS = 128
+_LARGEST_PROMPT = 64 << 20  # bytes: over ten million tokens
+
+
+def _piped_prompt() -> str:
+    if len(content := sys.stdin.buffer.read(_LARGEST_PROMPT + 1)) > _LARGEST_PROMPT:
+        raise CannotRun(f"the prompt is larger than the limit of {_LARGEST_PROMPT >> 20} MiB")
+    try:
+        return content.decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise CannotRun(f"the prompt is not UTF-8 text, from byte {error.start} on; save it as UTF-8") from None
 
 
 @with_engine_options
@@ -31,7 +41,7 @@ def command(
 ) -> None:
     """Continue a prompt with trueup's engine, and stream the text."""
     if prompt == "-":
-        prompt = sys.stdin.buffer.read().decode("utf-8-sig", "surrogateescape")
+        prompt = _piped_prompt()
     content: Any = prompt
     if image:
         if missing := [file for file in image if not file.exists()]:

@@ -4,6 +4,7 @@ from typing import Annotated
 import typer
 
 from trueup.bundled import bundled
+from trueup.cli._options import expanding_home
 
 MOST_SHOWN = 5  # findings of one target
 Folder = Annotated[Path | None, typer.Option(file_okay=False, help="The goldens. [default: those that trueup ships]")]
@@ -13,6 +14,7 @@ command = typer.Typer(help="Stored inputs, answers and budgets.", no_args_is_hel
 
 
 @command.command()
+@expanding_home
 def check(
     device: Annotated[str, typer.Option(help="cpu, cuda, cuda:1 or npu. On a CPU, Triton is interpreted.")] = "cpu",
     backend: Annotated[
@@ -39,18 +41,23 @@ def check(
     environment = describe_environment(0, "golden", None) if json else None
     if json:
         write_results(json, [], environment, complete=False)  # no stale verdict survives a refusal
-    with Console(stderr=True).status("loading") as status:
-        results: list[Result] = list(
-            check_goldens(
-                folder or bundled("golden"),
-                device,
-                backend or (),
-                only or (),
-                timeout,
-                lambda request: status.update(Text(f"{request.target}: {request.name}")),
-            )
-        )
-    for result in results:
+    results: list[Result] = []
+    status = Console(stderr=True).status("loading")
+    checked = check_goldens(
+        folder or bundled("golden"),
+        device,
+        backend or (),
+        only or (),
+        timeout,
+        lambda request: status.update(Text(f"{request.target}: {request.name}")),
+    )
+    while True:
+        with status:
+            if (result := next(checked, None)) is None:
+                break
+        results.append(result)
+        if json:
+            write_results(json, results, environment, complete=False)
         more = [f"showing {MOST_SHOWN} of {len(result.findings)} failures"] * (len(result.findings) > MOST_SHOWN)
         shown = replace(result, findings=result.findings[:MOST_SHOWN], notes=more)
         print_result(Console(stderr=result.verdict == "error", highlight=False), shown)
@@ -60,6 +67,7 @@ def check(
 
 
 @command.command()
+@expanding_home
 def update(
     only: Only = None,
     folder: Folder = None,
@@ -69,8 +77,10 @@ def update(
     from collections import Counter
 
     from trueup.errors import CannotRun
+    from trueup.files import require_writable
     from trueup.goldens.updating import plan_update
 
+    require_writable(folder or bundled("golden"))
     planned = plan_update(folder or bundled("golden"), only or ())
     if not planned.changes:
         typer.echo("The goldens are up to date.")

@@ -1,9 +1,9 @@
-from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from trueup.cli._options import Precision, Timeout
+from trueup.files import at_home
 
 
 def command(
@@ -18,8 +18,8 @@ def command(
     from trueup.errors import CannotRun
     from trueup.reproducers import VERSION, read_reproducer, replay
 
-    if case.endswith(".py"):
-        failure = read_reproducer(Path(case))
+    if case.lower().endswith(".py"):
+        failure = read_reproducer(at_home(case))
     else:
         own_target, _, identifier = case.strip().rpartition("::")
         failure = {"version": VERSION, "kind": "kernel", "target": own_target or "torch", "case": identifier}

@@ -17,6 +17,7 @@ def command(
     from rich.console import Console
     from rich.text import Text
 
+    from trueup.files import require_writable
     from trueup.reports import write_report
     from trueup.reports.report import Report
     from trueup.reports.terminal import print_report
@@ -26,6 +27,7 @@ def command(
         files = {results_file(path).resolve(): path for path in paths}  # a run named twice counts once
         return [run for path in files.values() for run in read_runs(path)]
 
+    require_writable(out)
     report, merged = Report(read(runs), read(baseline) if baseline else None), out / RESULTS
     if merged.exists():
         if any(merged.samefile(results_file(path)) for path in (*runs, *(baseline or ()))):

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 import typer
 from typer import Option
 
-from trueup.cli._options import Precision
+from trueup.cli._options import FAILURES, Precision
 
 
 def command(
@@ -58,7 +58,7 @@ def command(
         ),
     ] = None,
     json: Annotated[Path | None, Option(dir_okay=False, help="Also write the result here.")] = None,
-    out: Annotated[Path, Option(file_okay=False, help="The folder for reproducers.")] = Path("trueup-failures"),
+    out: Annotated[Path, Option(file_okay=False, help="The folder for reproducers.")] = FAILURES,
 ) -> None:
     """Judge a whole checkpoint, in the engine or behind anyone's server, against the float64 reference."""
     from trueup.cli._verdicts import conclude
@@ -80,7 +80,7 @@ def command(
         from trueup.endpoints.judging import verify_endpoint
 
         judge = partial(verify_endpoint, model, endpoint, **shared, **of_server)
-    conclude(judge, "verify", seed, json)
+    conclude(judge, "verify", seed, json, out)
 
 
 def _given(**options: Any) -> dict[str, Any]:

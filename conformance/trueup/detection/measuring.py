@@ -1,6 +1,5 @@
 """Spreads the measurement over the cores. Each thread here only waits for an isolated process."""
 
-import multiprocessing
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -54,10 +53,8 @@ def measure(
             pool.map(partial(_apply_rules, progress=progress), shares, chunksize=1)
             for op in dict.fromkeys(fault.op for fault in faults if fault.op != ENGINE and honest_cases):
                 measurement.alarms[op] = _count_alarms(pool, op, honest_cases, progress)
-        except KeyboardInterrupt:  # a terminal's signal does not reach the workers, which have their own groups
-            for child in multiprocessing.active_children():
-                child.kill()
-            raise
+        except KeyboardInterrupt:  # the workers end with this process
+            measurement.complete = False
     measurement.seconds = round(time.monotonic() - start, 1)
     return measurement
 

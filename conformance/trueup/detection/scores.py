@@ -49,11 +49,12 @@ class Measurement:
     catches: list[Catch] = field(default_factory=list)
     alarms: dict[str, Alarms] = field(default_factory=dict)
     seconds: float = 0.0
+    complete: bool = True  # false if it was interrupted
 
     @property
     def status(self) -> int:
         missed = any(catch.verdict != "caught" for catch in self.catches)
-        return int(missed or any(each.raised[OURS] for each in self.alarms.values()))
+        return 1 if missed or any(each.raised[OURS] for each in self.alarms.values()) else 0 if self.complete else 2
 
     def by_kind(self) -> dict[str, list[Catch]]:
         others = sorted({catch.fault.kind for catch in self.catches} - set(KINDS))

@@ -11,11 +11,15 @@ NOT_APPLIED = "-"
 
 def report(measurement: Measurement, markdown: bool) -> str:
     """In Markdown, each fault's own row is left out, so that the text can be quoted."""
+    if not measurement.complete:  # the peers' rules come last, so a table would wrong them
+        caught = sum(each.verdict == "caught" for each in measurement.catches)
+        so_far = f"Interrupted: {caught} of the first {len(measurement.catches)} faults were caught."
+        return "\n\n".join([so_far, *_failures(measurement)])
     tables = [] if markdown else [_table(_fault_rows(measurement.catches), markdown, left=(0, 1, 2, 5))]
     tables.append(_table(_summary_rows(measurement), markdown))
     if measurement.alarms:
         tables.append(_table(_alarm_rows(measurement), markdown))
-    return "\n\n".join([*tables, *_remarks(measurement)])
+    return "\n\n".join([*tables, *_remarks(measurement), *_failures(measurement)])
 
 
 def _fault_rows(catches: Sequence[Catch]) -> Rows:
@@ -65,6 +69,9 @@ def _remarks(measurement: Measurement) -> Iterator[str]:
         )
     if measurement.kinds_without_a_fault:
         yield f"Kinds with no planted fault yet: {'; '.join(measurement.kinds_without_a_fault)}."
+
+
+def _failures(measurement: Measurement) -> Iterator[str]:
     for each in measurement.catches:
         if each.verdict != "caught":
             yield f"{each.verdict.upper()}: {each.fault.name}. {each.fault.description} {each.message}".strip()

@@ -1,7 +1,6 @@
 """Serves a request in every way, compares the bits, and finds the first operation at which they part."""
 
 import shlex
-import tempfile
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -19,6 +18,7 @@ from trueup.determinism.ways import WAYS, Scene, Way, alone
 from trueup.errors import CannotRun, Unavailable
 from trueup.hardware import prepare_process
 from trueup.invariance.violations import Violation, engine_errors
+from trueup.leftovers import scratch_folder
 from trueup.reproducers import write_reproducer
 from trueup.results import Finding, Record, Result
 from trueup.tiny import write_tiny
@@ -43,7 +43,7 @@ def check(trial: Trial, failures: Path | None = None, backend: Backend | None = 
         backend = (backend or load_backend(trial.backend)).deterministic()
     except (ImportError, BadOption, ValueError) as error:
         raise Unavailable(str(error)) from None
-    with tempfile.TemporaryDirectory(prefix="trueup-") as folder:
+    with scratch_folder() as folder:
         try:
             write_tiny(trial.family, folder, trial.seed)
         except OSError as error:

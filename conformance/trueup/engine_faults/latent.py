@@ -3,8 +3,6 @@
 import math
 from collections.abc import Callable
 from dataclasses import replace
-from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
@@ -12,6 +10,7 @@ from torch import Tensor
 
 from trueup.engine_faults import EngineFault
 from trueup.engine_faults.layers import Blocks, LayerFault, Plant, _with_arguments, _with_op, _with_pass
+from trueup.leftovers import scratch_folder
 from trueup.results import Result
 from trueup.verifying.checks import progress
 from trueup.verifying.plan import TINY, Plan
@@ -24,8 +23,8 @@ class LatentFault(LayerFault):
     def detect(self) -> Result:
         """With 96 tokens, the long prompt's second step finds a whole chunk of prefix. It stops at a finding."""
         plan = Plan(TINY + self.family, "cpu", "bf16", self.kv_dtype, "torch", tokens=96)
-        with TemporaryDirectory(prefix="trueup-") as scratch:
-            results = progress(plan, Path(scratch), self.engine)
+        with scratch_folder() as scratch:
+            results = progress(plan, scratch, self.engine)
             result = next(result for stage, result in results if result.findings or stage is None)
         result.conclude()
         return result

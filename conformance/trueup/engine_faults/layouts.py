@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
-from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
@@ -11,6 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from trueup.engine_faults import EngineFault, wrap
+from trueup.leftovers import scratch_folder
 from trueup.results import Result
 from trueup_engine import Engine
 from trueup_engine.checkpoint import TensorFiles
@@ -68,9 +68,9 @@ class _Faulty(Stage):
 
         engine = type(cls.__name__, (Engine,), {"stage": cls})
         ranks = ranks or KeptRanks(Layout.parse(cls.layout).ranks)
-        with TemporaryDirectory(prefix="trueup-") as folder:
+        with scratch_folder() as folder:
             write_tiny(cls.family, folder, num_hidden_layers=cls.layers)
-            plan = Plan(folder, "cpu", "fp32", None, "torch", cls.layout, tokens=40)
+            plan = Plan(str(folder), "cpu", "fp32", None, "torch", cls.layout, tokens=40)
             return verify_here(plan, partial(ranks.engine, kind=engine))
 
 

@@ -1,6 +1,5 @@
 """`trueup golden update`: makes every golden afresh, and says how each differs from the stored one."""
 
-import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -25,6 +24,7 @@ from trueup.goldens.manifest import (
     write_goldens,
 )
 from trueup.goldens.tensors import Golden, load, pack
+from trueup.leftovers import scratch_folder
 from trueup.ops import operation_names
 from trueup.tiny import FAMILIES
 
@@ -70,8 +70,8 @@ def plan_update(folder: Path, only: Sequence[str] = ()) -> Update:
 def _update_set(update: Update, name: str) -> None:
     checkpoint: dict[str, bytes] = {}
     if name in FAMILIES:
-        with tempfile.TemporaryDirectory(prefix="trueup-") as scratch:
-            golden, checkpoint = models.make_golden(name, Path(scratch))
+        with scratch_folder() as scratch:
+            golden, checkpoint = models.make_golden(name, scratch)
         goldens = [golden]
     else:
         goldens = list(operations.make_goldens(name))

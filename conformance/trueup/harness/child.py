@@ -24,7 +24,7 @@ import trueup.cli
 import trueup.harness.judge
 import trueup.ops.attention.problem  # noqa: F401
 from trueup.draws import normal_quantiles
-from trueup.errors import CannotRun
+from trueup.errors import CannotRun, full_disk
 from trueup.hardware import prepare_process
 
 normal_quantiles()
@@ -32,15 +32,19 @@ if torch.accelerator.current_accelerator() is None:  # this build of torch can o
     prepare_process("cpu")
 
 
-def serve(connection: Connection, log: str, environment: dict[str, str]) -> None:
+def serve(connection: Connection, log: Connection, environment: dict[str, str]) -> None:
     """Answers each call with its result, or with `CannotRun`."""
     os.environ.pop("PYTHONSAFEPATH", None)
     os.environ.update(environment)
+    fcntl.fcntl(log, fcntl.F_SETFL, os.O_APPEND)
+    for stream in (1, 2):
+        os.dup2(log.fileno(), stream)
     _die_with_parent()
+    multiprocessing.current_process().daemon = False  # the code under test may start processes
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    signal.signal(signal.SIGALRM, signal.SIG_DFL)
     keep_freed_memory()
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    for stream in (1, 2):
-        os.dup2(os.open(log, os.O_WRONLY | os.O_APPEND), stream)
     faulthandler.enable(2, all_threads=False)
     faulthandler.register(signal.SIGUSR1, 2, all_threads=False)  # asked for when a call hangs
     kept = None
@@ -52,8 +56,8 @@ def serve(connection: Connection, log: str, environment: dict[str, str]) -> None
                 kept, answer = answer, None
         except CannotRun as error:
             answer = error
-        except Exception:
-            answer = CannotRun(f"trueup itself failed:\n{traceback.format_exc()}")
+        except Exception as error:
+            answer = full_disk(error) or CannotRun(f"trueup itself failed:\n{traceback.format_exc()}")
         connection.send(answer)
 
 
@@ -64,6 +68,8 @@ def _die_with_parent() -> None:
     assert parent
     fcntl.fcntl(parent.sentinel, fcntl.F_SETOWN, -os.getpid())
     fcntl.fcntl(parent.sentinel, fcntl.F_SETFL, fcntl.fcntl(parent.sentinel, fcntl.F_GETFL) | os.O_ASYNC)
+    if not parent.is_alive():  # too early for the signal
+        sys.exit()
 
 
 def keep_freed_memory() -> None:

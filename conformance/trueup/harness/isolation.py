@@ -6,14 +6,19 @@ import signal
 import tempfile
 import time
 from contextlib import suppress
-from multiprocessing.connection import wait
+from functools import cache
+from multiprocessing.connection import Connection, wait
+from multiprocessing.context import ForkServerContext
+from multiprocessing.util import get_temp_dir
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
 from trueup.errors import CannotRun
+from trueup.leftovers import remove_after_exit
 
 LOG_TAIL = 3000
+LOG_READ = 1 << 20  # a kernel that prints in an endless loop leaves gigabytes
 
 
 class Died(Exception):
@@ -30,19 +35,28 @@ def _serve(*arguments: Any) -> None:
     serve(*arguments)
 
 
+@cache
+def _fork_server() -> ForkServerContext:
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["trueup.harness.preloading", "trueup.harness.child"])
+    if not multiprocessing.parent_process():  # whose folder it would be
+        remove_after_exit(get_temp_dir())  # it holds the server's socket
+    return context
+
+
 class Isolated:
     """Functions are named as `module:function`, so that the calling process never imports torch."""
 
     def __init__(self) -> None:
-        context = multiprocessing.get_context("forkserver")
-        context.set_forkserver_preload(["trueup.harness.child"])
-        self._log = tempfile.NamedTemporaryFile(prefix="trueup-")  # noqa: SIM115
+        context = _fork_server()
+        self._log = tempfile.TemporaryFile("a+b", 0)  # noqa: SIM115
+        log = Connection(os.dup(self._log.fileno()))  # how an open file gets to another process
         self._connection, theirs = context.Pipe()
-        self._process = context.Process(target=_serve, args=(theirs, self._log.name, dict(os.environ)))
+        # At exit, Python ends a daemon, and would wait for any other process.
+        self._process = context.Process(target=_serve, args=(theirs, log, dict(os.environ)), daemon=True)
         # Otherwise a triton.py or random.py in the working folder would stand in for the library in the fork server.
-        with patch.dict(os.environ, PYTHONSAFEPATH="1"):
+        with patch.dict(os.environ, PYTHONSAFEPATH="1"), theirs, log:
             self._process.start()
-        theirs.close()
 
     def call(self, function: str, *arguments: Any, timeout: float, keep: bool = False) -> Any:
         """With `keep`, the result stays in the process, and `.name` as a function then calls its method."""
@@ -74,7 +88,8 @@ class Isolated:
 
     def _log_tail(self) -> str:
         """What the process last printed. A dump of its stack is cut where the harness's own frames begin."""
-        text = Path(self._log.name).read_text(errors="replace")
+        self._log.seek(max(0, self._log.seek(0, os.SEEK_END) - LOG_READ))
+        text = self._log.read().decode(errors="replace")
         return text.partition(f'  File "{Path(__file__).parent}')[0][-LOG_TAIL:].strip()
 
     def close(self) -> None:

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from trueup.contract import Outputs, Problem
 from trueup.dtypes import TORCH_NAMES
-from trueup.errors import CannotRun
+from trueup.errors import CannotRun, full_disk
 from trueup.hardware import prepare_process
 from trueup.harness.subject import Subject
 from trueup.harness.targets import load_target, named_options
@@ -51,6 +51,8 @@ def contract_errors() -> Iterator[None]:
                 raise Declined(_first_line(cause) or "not implemented") from None
             if isinstance(cause, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in str(cause):
                 raise Declined("out of memory") from None
+            if full := full_disk(cause):  # under a trace or a compiler's cache, and no fault of the code
+                raise full from None
         frames = error.__traceback__
         for _ in range(2):  # this function's, and that of its caller
             frames = frames.tb_next if frames else None

@@ -1,6 +1,5 @@
 """A failing workload or history as a script."""
 
-import tempfile
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -14,6 +13,7 @@ from trueup.invariance.machine import History
 from trueup.invariance.rig import Rig
 from trueup.invariance.violations import Violation
 from trueup.invariance.workloads import Ask, Workload
+from trueup.leftovers import scratch_folder
 from trueup.reproducers import write_reproducer
 
 
@@ -32,8 +32,8 @@ def replay_example(setup: dict[str, Any], group: str, case: dict[str, Any], in_p
         example = replace(Workload(**case), asks=tuple(Ask(**ask) for ask in case["asks"]))
     prepare_process(setup["device"])
     try:
-        with tempfile.TemporaryDirectory(prefix="trueup-") as folder:
-            rig = Rig(Setup(**setup), Path(folder))
+        with scratch_folder() as folder:
+            rig = Rig(Setup(**setup), folder)
             if isinstance(example, Workload):
                 judge(rig, PROPERTIES[group], example)
             else:

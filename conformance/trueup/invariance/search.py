@@ -1,7 +1,6 @@
 """Runs one group: its fixed workloads, then what Hypothesis draws. A failure is shrunk, and stored as a script."""
 
 import shlex
-import tempfile
 import time
 import zlib
 from collections.abc import Callable, Sequence
@@ -23,6 +22,7 @@ from trueup.invariance.reproducing import store_example
 from trueup.invariance.rig import Rig
 from trueup.invariance.violations import Violation
 from trueup.invariance.workloads import Workload
+from trueup.leftovers import scratch_folder
 from trueup.results import Finding, Record
 from trueup_engine import RankPool
 
@@ -99,8 +99,8 @@ def check_family(
 ) -> Checked:
     """Those of the properties that the family can show, up to the first that fails."""
     checked = Checked()
-    with tempfile.TemporaryDirectory(prefix="trueup-") as folder:
-        rig = Rig(setup, Path(folder), ranks)
+    with scratch_folder() as folder:
+        rig = Rig(setup, folder, ranks)
         for group in groups:
             if _why_not(rig, group) is None and not checked.findings:
                 found = _check(rig, group, effort, failures)
@@ -112,8 +112,8 @@ def check_family(
 
 def check_group(setup: Setup, group: str, effort: Effort, failures: Path | None = None) -> Checked:
     """`failures` is the folder for a reproducer."""
-    with tempfile.TemporaryDirectory(prefix="trueup-") as folder:
-        rig = Rig(setup, Path(folder))
+    with scratch_folder() as folder:
+        rig = Rig(setup, folder)
         if reason := _why_not(rig, group):
             raise Unavailable(reason)
         return _check(rig, group, effort, failures)

@@ -1,7 +1,6 @@
 """Runs a trial, and stores it if it fails."""
 
 import shlex
-import tempfile
 from collections.abc import Callable
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -12,6 +11,7 @@ from trueup.errors import CannotRun, Unavailable
 from trueup.hardware import prepare_process
 from trueup.harness.kernel import Declined
 from trueup.invariance.violations import Violation, engine_errors
+from trueup.leftovers import scratch_folder
 from trueup.reproducers import write_reproducer
 from trueup.results import Finding, Result
 from trueup.speculating import SUITE, Trial, distribution, greedy
@@ -26,9 +26,9 @@ def check(trial: Trial, failures: Path | None = None, make_engine: Callable[...,
         raise CannotRun(f"unknown check {trial.check!r}; choose from {', '.join(_CHECKS)}")
     result = Result(trial.backend, suite=SUITE, group=trial.check, dtype=trial.dtype, ran="device")
     try:
-        with tempfile.TemporaryDirectory(prefix="trueup-") as folder, engine_errors():
+        with scratch_folder() as folder, engine_errors():
             try:
-                for records, findings, note in _CHECKS[trial.check](trial, Path(folder), make_engine):
+                for records, findings, note in _CHECKS[trial.check](trial, folder, make_engine):
                     result.records += records
                     result.findings += findings
                     result.notes += filter(None, [note])

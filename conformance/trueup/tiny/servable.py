@@ -2,14 +2,16 @@
 
 import json
 import shutil
-import tempfile
 from collections.abc import Mapping
+from contextlib import ExitStack
 from pathlib import Path
 from types import MappingProxyType
 from typing import Any
 
 from trueup.dtypes import ARITHMETIC, TORCH_NAMES, canonical
 from trueup.errors import CannotRun
+from trueup.files import require_writable, writing
+from trueup.leftovers import if_killed, scratch_folder
 from trueup.tiny import FAMILIES, write_tiny
 from trueup.tiny.tokenizer import BOS_ID, EOS_ID, VOCABULARY
 from trueup_reference import ModelError, load_model
@@ -69,14 +71,15 @@ def write_servable(
     folder = folder.expanduser().resolve()
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise CannotRun(f"{folder} exists and is not an empty folder; nothing was written")
+    require_writable(folder)
     stored, config = TORCH_NAMES[canonical(dtype)], FAMILIES[family].config
     if unknown := overrides.keys() - config.keys():
         raise CannotRun(f"{family} has no setting {min(unknown)!r}; it has {', '.join(config)}")
     settings = {**config, **servable_sizes(config), **overrides, "dtype": stored, "torch_dtype": stored}
     # Not beside the folder, which may be a mount point in a parent that cannot be written.
-    with tempfile.TemporaryDirectory(prefix="trueup-") as scratch:
+    with scratch_folder() as scratch:
         try:
-            made = write_tiny(family, Path(scratch, "model"), seed, **settings | _older_rope_keys(settings))
+            made = write_tiny(family, scratch / "model", seed, **settings | _older_rope_keys(settings))
             if load_model(made).decoder.vocabulary < VOCABULARY:
                 raise ValueError(f"the tokenizer needs a vocabulary of at least {VOCABULARY}")
         except (ModelError, TypeError, ValueError, LookupError, ArithmeticError) as error:
@@ -84,10 +87,18 @@ def write_servable(
         generation = {"bos_token_id": BOS_ID, "eos_token_id": EOS_ID, "pad_token_id": EOS_ID}
         (made / "generation_config.json").write_text(json.dumps(generation, indent=2) + "\n")
         (made / "model.safetensors").chmod((made / "config.json").stat().st_mode)  # a server may run as another user
-        folder.mkdir(parents=True, exist_ok=True)
-        for file in sorted(made.iterdir(), key=lambda file: file.name == "config.json"):
-            shutil.move(file, folder / file.name)
+        _move_all(sorted(made.iterdir(), key=lambda file: file.name == "config.json"), folder)
     return folder
+
+
+def _move_all(files: list[Path], folder: Path) -> None:
+    """Or none. Between disks a move is a copy, which an interrupt or a full disk can cut short."""
+    with writing(folder), if_killed("rm", "-f", *(str(folder / file.name) for file in files)), ExitStack() as undo:
+        folder.mkdir(parents=True, exist_ok=True)
+        for file in files:
+            undo.callback((folder / file.name).unlink, missing_ok=True)
+            shutil.move(file, folder / file.name)
+        undo.pop_all()
 
 
 def _older_rope_keys(config: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,6 +1,5 @@
 """The three checks in order. All of this runs in the process that holds the engine."""
 
-import tempfile
 from collections.abc import Callable, Generator, Iterable, Iterator
 from dataclasses import replace
 from functools import partial
@@ -10,6 +9,7 @@ from trueup.budgets.model import Formats
 from trueup.errors import CannotRun
 from trueup.hardware import prepare_process
 from trueup.harness.kernel import Breach, Declined
+from trueup.leftovers import scratch_folder
 from trueup.precision import STANDARD
 from trueup.results import Finding, Record, Result
 from trueup.stand_in import stands_in
@@ -36,8 +36,8 @@ Stages = Generator[Stage, None, None]
 
 def verify_here(plan: Plan, make_engine: Callable[..., Engine] = Engine) -> Result:
     """In this process, so nothing guards against a crash or a hang. `make_engine` is called like `Engine`."""
-    with tempfile.TemporaryDirectory(prefix="trueup-") as scratch:
-        *_, (_, result) = progress(plan, Path(scratch), make_engine)
+    with scratch_folder() as scratch:
+        *_, (_, result) = progress(plan, scratch, make_engine)
     return result
 
 

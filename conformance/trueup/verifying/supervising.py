@@ -1,6 +1,5 @@
 """Runs the checks in a process of their own, so that a backend that crashes or hangs fails the verdict."""
 
-import tempfile
 import time
 from collections.abc import Callable
 from dataclasses import asdict, replace
@@ -9,6 +8,7 @@ from typing import Any
 
 from trueup.errors import CannotRun
 from trueup.harness.isolation import Died, Isolated
+from trueup.leftovers import scratch_folder
 from trueup.reproducers import write_reproducer
 from trueup.results import Finding, Result, exit_status
 from trueup.verifying.plan import Plan, Stage
@@ -28,9 +28,9 @@ def verify(
     plan, start = Plan(str(model), **options), time.monotonic()
     result, process = plan.blank_result(), Isolated()
     stage: Stage | None = Stage("loading")
-    with tempfile.TemporaryDirectory(prefix="trueup-") as scratch:
+    with scratch_folder() as scratch:
         try:
-            process.call("trueup.verifying.checks:prepared_progress", plan, Path(scratch), timeout=_UNTIMED, keep=True)
+            process.call("trueup.verifying.checks:prepared_progress", plan, scratch, timeout=_UNTIMED, keep=True)
             while stage:
                 on_stage(stage.activity)
                 stage, result = process.call(
@@ -77,8 +77,8 @@ def replay_model(plan: dict[str, Any], in_process: bool) -> int:
     if in_process:
         from trueup.verifying.checks import prepared_progress
 
-        with tempfile.TemporaryDirectory(prefix="trueup-") as scratch:
-            *_, (_, result) = prepared_progress(stored, Path(scratch))
+        with scratch_folder() as scratch:
+            *_, (_, result) = prepared_progress(stored, scratch)
     else:
         result = verify(**asdict(stored), failures=None)
     print_result(Console(highlight=False), result)
