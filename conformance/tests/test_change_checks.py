@@ -15,7 +15,7 @@ def ranks():
     return KeptRanks(2)
 
 
-@pytest.mark.parametrize("fault", changes.CHANGE_FAULTS, ids=lambda fault: fault.name)
+@pytest.mark.parametrize("fault", changes.FAULTS, ids=lambda fault: fault.name)
 def test_a_planted_fault_is_named(fault, ranks):
     [finding] = fault.detect(ranks).findings
     assert finding.kind == "value"

@@ -5,14 +5,14 @@ import torch
 
 from trueup.determinism import Trial
 from trueup.determinism.checking import check
-from trueup.engine_faults.batch_dependence import BATCH_FAULTS
+from trueup.engine_faults.batch_dependence import FAULTS
 from trueup.errors import Unavailable
 from trueup.reproducers import read_reproducer, replay
 from trueup_engine.backends import FunctionBackend
 from trueup_engine.ops import invariant, portable
 
 
-@pytest.mark.parametrize("fault", BATCH_FAULTS, ids=lambda fault: fault.name)
+@pytest.mark.parametrize("fault", FAULTS, ids=lambda fault: fault.name)
 def test_a_planted_fault_is_named(fault):
     [finding] = fault.detect().findings
     assert finding.kind == "value"
@@ -21,7 +21,7 @@ def test_a_planted_fault_is_named(fault):
 
 def test_a_reproducer_passes_once_the_backend_is_mended(tmp_path, monkeypatch):
     monkeypatch.setattr("trueup.determinism.checking.prepare_process", str)  # it would switch the interpreter on
-    [finding] = check(Trial("llama"), tmp_path, BATCH_FAULTS[0].backend()).findings
+    [finding] = check(Trial("llama"), tmp_path, FAULTS[0].backend()).findings
     assert replay(read_reproducer(tmp_path / finding.reproducer)) == 0
 
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from trueup.budgets.moe_route import expected_choice
-from trueup.engine_faults.experts import EXPERT_FAULTS
+from trueup.engine_faults.experts import FAULTS
 from trueup.tiny import FAMILIES
 from trueup_engine.errors import BadCheckpoint
 from trueup_engine.families import parse_config
@@ -78,7 +78,7 @@ def test_a_bad_config_is_refused_by_its_key(family, key, value):
             read({**FAMILIES[family].config, key: value})
 
 
-@pytest.mark.parametrize("fault", EXPERT_FAULTS, ids=lambda fault: fault.name)
+@pytest.mark.parametrize("fault", FAULTS, ids=lambda fault: fault.name)
 def test_a_planted_fault_is_found_where_it_is(fault):
     summary = fault.detect().findings[0].summary
     assert summary.startswith(f"layer {fault.layer}, {fault.op}: ") and CAUSES[fault.name] in summary

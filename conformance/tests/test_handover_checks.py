@@ -2,7 +2,7 @@ from pathlib import Path
 
 import pytest
 
-from trueup.engine_faults.handovers import HANDOVER_FAULTS
+from trueup.engine_faults.handovers import FAULTS
 from trueup.invariance import Effort, Setup
 from trueup.invariance.search import check_family
 from trueup.reproducers import read_reproducer, replay
@@ -15,7 +15,7 @@ def ranks():
         yield pool
 
 
-@pytest.mark.parametrize("fault", HANDOVER_FAULTS, ids=lambda fault: fault.engine.__name__)
+@pytest.mark.parametrize("fault", FAULTS, ids=lambda fault: fault.name)
 def test_the_fault_is_caught_for_its_own_reason(fault, request):
     [finding] = fault.detect(request.getfixturevalue("ranks") if " to " in fault.group else None).findings
     assert ("still holds" if fault.group == "dead-peer" else "Alone and in one step it is right") in finding.summary

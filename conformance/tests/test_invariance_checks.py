@@ -78,7 +78,7 @@ def test_the_suite_lists_every_property():
 @pytest.mark.parametrize("fault", serving.FAULTS, ids=lambda fault: fault.name)
 def test_each_fault_is_caught_by_the_group_that_is_meant_to(fault):
     result = fault.detect()
-    assert (result.verdict, result.group) == ("fail", getattr(serving, fault.name).aimed_at)
+    assert (result.verdict, result.group) == ("fail", fault.aimed_at)
     # A fault that merely crashed would show nothing about the checks.
     assert result.findings[0].kind == "value"
 

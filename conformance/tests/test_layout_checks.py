@@ -2,7 +2,7 @@
 
 import pytest
 
-from trueup.engine_faults.layouts import LAYOUT_FAULTS
+from trueup.engine_faults.layouts import FAULTS
 from trueup.errors import CannotRun
 from trueup.harness.sampling import sample
 from trueup.layouts.strategy import plans, simpler, why_not
@@ -19,11 +19,11 @@ def ranks():
     return KeptRanks(4)
 
 
-@pytest.mark.parametrize("fault", LAYOUT_FAULTS, ids=lambda fault: fault.__name__)
+@pytest.mark.parametrize("fault", FAULTS, ids=lambda fault: fault.name)
 def test_a_planted_fault_is_named(fault, ranks):
     result = fault.detect(ranks)
     assert result.verdict == "fail"
-    assert fault.found in result.findings[0].summary
+    assert fault.stage.found in result.findings[0].summary
 
 
 def test_draws_reach_every_setting_and_uneven_loads():

@@ -7,7 +7,7 @@ import pytest
 from trueup.case_ids import case_id, parse_case
 from trueup.contract import Scope
 from trueup.dtypes import ARITHMETIC
-from trueup.engine_faults.quantisation import LAYER_FAULTS
+from trueup.engine_faults.quantisation import FAULTS
 from trueup.faults import HONEST, catalogue
 from trueup.harness.sampling import sample
 from trueup.harness.subject import Trial
@@ -47,7 +47,7 @@ def test_an_honest_kernel_has_room_to_spare(target, judge_of):
         assert outcome.verdict == "pass" and (outcome.used or 0) < 0.6, (case_id(case), outcome)
 
 
-@pytest.mark.parametrize("fault", LAYER_FAULTS, ids=lambda fault: fault.name)
+@pytest.mark.parametrize("fault", FAULTS, ids=lambda fault: fault.name)
 def test_a_misread_checkpoint_is_found_where_it_is(fault):
     result = fault.detect()
     assert result.verdict == "fail"

@@ -6,7 +6,7 @@ import math
 import pytest
 from safetensors.numpy import load_file, save_file
 
-from trueup.engine_faults.attention_variants import LAYER_FAULTS
+from trueup.engine_faults.attention_variants import FAULTS
 from trueup.tiny import FAMILIES, write_tiny
 from trueup.verifying.checks import verify_here
 from trueup.verifying.driving import Driver
@@ -190,7 +190,7 @@ CAUSES = {
 }
 
 
-@pytest.mark.parametrize("fault", LAYER_FAULTS, ids=lambda fault: fault.name)
+@pytest.mark.parametrize("fault", FAULTS, ids=lambda fault: fault.name)
 def test_a_planted_fault_is_located_and_named(fault):
     summary = fault.detect().findings[0].summary
     assert summary.startswith(f"layer {fault.layer}, {fault.op}:") and CAUSES[fault.name] in summary

@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from trueup.engine_faults.speculation import SPECULATION_FAULTS
+from trueup.engine_faults.speculation import FAULTS
 from trueup.speculating import Trial
 from trueup.speculating.checking import check
 from trueup.verifying.checks import verify_here
@@ -14,7 +14,7 @@ from trueup_engine import Engine
 SAMPLE = ("tree-mask-causal", "draft-tree-mask-causal", "rejected-guess-drawn-again")
 
 
-@pytest.mark.parametrize("fault", [each for each in SPECULATION_FAULTS if each.name in SAMPLE], ids=lambda f: f.name)
+@pytest.mark.parametrize("fault", [each for each in FAULTS if each.name in SAMPLE], ids=lambda f: f.name)
 def test_a_fault_is_caught_and_named(fault):
     assert fault.found in fault.detect().findings[0].summary
 

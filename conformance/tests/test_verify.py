@@ -12,7 +12,7 @@ from typer.testing import CliRunner
 import trueup
 from trueup.budgets.model import Formats, margin
 from trueup.cli import build_app
-from trueup.engine_faults.layers import FAULTS, LAYER_FAULTS
+from trueup.engine_faults.layers import FAULTS
 from trueup.errors import CannotRun
 from trueup.result_files import read_run
 from trueup.tiny import write_tiny
@@ -90,9 +90,9 @@ def edited(edit):
     return make
 
 
-@pytest.mark.parametrize(("fault", "listed"), [*zip(LAYER_FAULTS, FAULTS, strict=True)], ids=[f.name for f in FAULTS])
-def test_a_planted_fault_is_found_where_it_is(fault, listed):
-    result = listed.detect()
+@pytest.mark.parametrize("fault", FAULTS, ids=lambda fault: fault.name)
+def test_a_planted_fault_is_found_where_it_is(fault):
+    result = fault.detect()
     assert (result.verdict, result.dtype[:4]) == ("fail", "bf16")
     assert result.findings[0].summary.startswith(f"layer {fault.layer}, {fault.op}: ")
     assert CAUSES[fault.name] in result.findings[0].summary

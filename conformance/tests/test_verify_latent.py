@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from trueup.budgets.layer_norm import expected_layer_norm
-from trueup.engine_faults.latent import LAYER_FAULTS
+from trueup.engine_faults.latent import FAULTS
 from trueup.verifying.checks import verify_here
 from trueup.verifying.plan import Plan
 from trueup_engine import Engine
@@ -30,7 +30,7 @@ CAUSES = {
 }
 
 
-@pytest.mark.parametrize("fault", LAYER_FAULTS, ids=lambda fault: fault.name)
+@pytest.mark.parametrize("fault", FAULTS, ids=lambda fault: fault.name)
 def test_a_planted_fault_is_found_where_it_is(fault):
     result = fault.detect()
     assert result.verdict == "fail"

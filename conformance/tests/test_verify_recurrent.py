@@ -2,7 +2,7 @@
 
 import pytest
 
-from trueup.engine_faults.recurrent import LAYER_FAULTS
+from trueup.engine_faults.recurrent import FAULTS
 
 CAUSES = {
     "snapshot-overwritten": "where the cached prefix ends, and goes on as if from another state",
@@ -16,7 +16,7 @@ CAUSES = {
 }
 
 
-@pytest.mark.parametrize("fault", LAYER_FAULTS, ids=lambda fault: fault.name)
+@pytest.mark.parametrize("fault", FAULTS, ids=lambda fault: fault.name)
 def test_a_fault_is_placed_and_explained(fault):
     summary = fault.detect().findings[0].summary
     assert summary.startswith(f"layer {fault.layer}, {fault.op}: ") and CAUSES[fault.name] in summary, summary

@@ -4,7 +4,7 @@ import pytest
 
 from trueup.contract import Scope
 from trueup.dtypes import ARITHMETIC
-from trueup.engine_faults.vision import VISION_FAULTS
+from trueup.engine_faults.vision import FAULTS
 from trueup.faults import HONEST, catalogue
 from trueup.harness.subject import Trial
 from trueup.ops import load_operation
@@ -58,7 +58,7 @@ def test_an_honest_engine_passes_on_images_that_are_chunked_packed_and_cached():
     assert cached[-2:] == [0, 16]
 
 
-@pytest.mark.parametrize("fault", VISION_FAULTS, ids=lambda fault: fault.name)
+@pytest.mark.parametrize("fault", FAULTS, ids=lambda fault: fault.name)
 def test_a_planted_fault_is_placed_and_explained(fault, tmp_path):
     """The checks stop at the first finding, to save time."""
     stages = progress(fault.plan, tmp_path, fault.engine)

@@ -10,12 +10,12 @@ from typer.testing import CliRunner
 from trueup.budgets.foreign import reported_errors
 from trueup.cli import build_app
 from trueup.engine_faults import serving
-from trueup.engine_faults.layers import LAYER_FAULTS
+from trueup.engine_faults.layers import FAULTS
 from trueup.errors import CannotRun
 from trueup.reproducers import read_reproducer, replay
 from trueup.tiny import FAMILIES, write_tiny
 
-LAYERS = {fault.name: fault for fault in LAYER_FAULTS}
+LAYERS = {fault.name: fault for fault in FAULTS}
 
 
 @pytest.mark.parametrize(

@@ -1,43 +1,47 @@
-"""The kinds of fault that inference engines' public bug reports show. trueup means to have a planted fault of each."""
+"""The kinds of planted fault."""
 
-from types import MappingProxyType
-
+# Those that inference engines' public bug reports show. trueup means to have a planted fault of each.
+WINDOW = "Window off by one"
+DROPPED = "Option silently dropped"
+ORIGIN = "Wrong position origin, lost prefix"
+BOUNDARY = "Tile or split boundary"
+OFFSETS = "32-bit offsets"
+UNUSED = "Unused memory read"
+STRIDE = "Stride assumed"
+EMPTY = "Merge of empty states"
+BASE_TWO = "LSE in base 2"
+KV_SCALE = "KV scale misused"
+PRECISION = "Precision lost"
+CONSTANT = "MLA or RoPE constant"
+EXPERTS = "Expert choice or map"
+SUMMED = "Replicated tensor summed as partial"
+UNEVEN = "Uneven sharding"
+PADDING = "Padding or idle rows leak"
+STALE = "Stale graph buffers"
+DISAGREE = "Ranks disagree"
+PREFIX = "Prefix ownership or key"
+TREE = "Tree mask or draft position"
+BIASED = "Biased speculative sampling"
+SNAPSHOT = "Recurrent snapshot"
+PHASE = "Phase guessed from shape"
+SPLIT = "Overlap split"
+BATCH = "Batch dependence"
 KINDS = (
-    "Window off by one",
-    "Option silently dropped",
-    "Wrong position origin, lost prefix",
-    "Tile or split boundary",
-    "32-bit offsets",
-    "Unused memory read",
-    "Stride assumed",
-    "Merge of empty states",
-    "LSE in base 2",
-    "KV scale misused",
-    "Precision lost",
-    "MLA or RoPE constant",
-    "Expert choice or map",
-    "Replicated tensor summed as partial",
-    "Uneven sharding",
-    "Padding or idle rows leak",
-    "Stale graph buffers",
-    "Ranks disagree",
-    "Prefix ownership or key",
-    "Tree mask or draft position",
-    "Biased speculative sampling",
-    "Recurrent snapshot",
-    "Phase guessed from shape",
-    "Overlap split",
-    "Batch dependence",
-)
-_SPELLINGS = MappingProxyType(
-    {kind.lower(): kind for kind in KINDS}
-    | {
-        "lost prefix or position origin": "Wrong position origin, lost prefix",
-        "padding leaks": "Padding or idle rows leak",
-    }
-)
+    WINDOW, DROPPED, ORIGIN, BOUNDARY, OFFSETS, UNUSED, STRIDE, EMPTY, BASE_TWO, KV_SCALE, PRECISION, CONSTANT, EXPERTS,
+    SUMMED, UNEVEN, PADDING, STALE, DISAGREE, PREFIX, TREE, BIASED, SNAPSHOT, PHASE, SPLIT, BATCH,
+)  # fmt: skip
 
-
-def canonical_kind(kind: str) -> str:
-    """A fault may also have a kind of its own."""
-    return _SPELLINGS.get(kind.lower(), kind[:1].upper() + kind[1:])
+# Further ones.
+FORMULA = "Wrong formula"
+WEIGHTS = "Wrong weights"
+WIRING = "Wrong wiring"
+MISREAD = "Quantised weights misread"
+STALE_WEIGHTS = "Stale weights"
+SAMPLING = "Biased sampling"
+KEY_CHOICE = "Choice of keys"
+VISION_MASK = "Vision mask"
+CONVENTION = "Vendor convention"
+LEAKED_PAGE = "Leaked page"
+PAGE_SIZE = "Page size assumed"
+PREEMPTION = "Preemption loses tokens"
+WINDOW_SLOTS = "Window slots not translated"

@@ -4,7 +4,6 @@ import pkgutil
 from importlib import import_module
 
 from trueup import engine_faults
-from trueup.detection.kinds import canonical_kind
 from trueup.detection.scores import ENGINE, Fault
 from trueup.faults import HONEST, catalogue
 from trueup.ops import operation_names
@@ -13,14 +12,14 @@ from trueup.results import Result
 
 def all_faults() -> list[Fault]:
     faults = [
-        Fault(entry.name, op, canonical_kind(entry.kind), entry.description, entry.target)
+        Fault(entry.name, op, entry.kind, entry.description, entry.target)
         for op in operation_names()
         for entry in catalogue(op)
         if entry.kind != HONEST
     ]
     for module in pkgutil.iter_modules(engine_faults.__path__, f"{engine_faults.__name__}."):
         for each in getattr(import_module(module.name), "FAULTS", ()):
-            faults.append(Fault(each.name, ENGINE, canonical_kind(each.kind), each.description, module.name))
+            faults.append(Fault(each.name, ENGINE, each.kind, each.description, module.name))
     return faults
 
 

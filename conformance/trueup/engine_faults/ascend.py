@@ -11,6 +11,7 @@ import torch
 
 from trueup.bring_up.drafts import verify_drafts
 from trueup.checking import LEADING
+from trueup.detection.kinds import CONVENTION, DROPPED, ORIGIN, PADDING, STALE, STRIDE, TREE, WINDOW
 from trueup.engine_faults import EngineFault
 from trueup.hardware import device_count
 from trueup.harness.judge import Judge
@@ -29,8 +30,6 @@ from trueup_engine.graphs import HostArguments
 
 FUSED, QLENS, PAGED = "npu_fused_infer_attention_score_v2", "_npu_flash_attention_qlens", "_npu_paged_attention"
 DRAFTS = "drafts"  # in place of an operation: the whole model, with graphs
-DROPPED, STALE, ORIGIN = "Option silently dropped", "Stale graph buffers", "Wrong position origin, lost prefix"
-WINDOW, CONVENTION = "Window off by one", "Vendor convention"
 
 Call = dict[str, Any]  # an op's arguments by name
 
@@ -77,7 +76,7 @@ def _always_ragged(self: AscendBackend, spec: AttentionSpec, device: torch.devic
     return AscendBackend.options(self, spec, device) | {"input_layout": "TND"}
 
 
-def _updating(edit: Callable[[HostArguments], HostArguments], base: Any = AscendBackend) -> Callable[[], Backend]:
+def updating(edit: Callable[[HostArguments], HostArguments], base: Any = AscendBackend) -> Callable[[], Backend]:
     def host_arguments(self: AscendBase, plan: Any) -> HostArguments | None:
         arguments = base.host_arguments(self, plan)
         return arguments and edit(arguments)
@@ -101,7 +100,7 @@ class _OneUpdateForAll(Graph):
         super().update(cpu_update_input[:1])
 
 
-def _without_drafts(lengths: Call) -> Call:
+def without_drafts(lengths: Call) -> Call:
     new = [end - start for start, end in pairwise([0, *lengths["actual_seq_qlen"]])]
     return lengths | {
         "actual_seq_kvlen": [keys - n + 1 for keys, n in zip(lengths["actual_seq_kvlen"], new, strict=True)]
@@ -137,10 +136,7 @@ def _sliced(rope: torch.Tensor) -> torch.Tensor:
 
 
 @dataclass(frozen=True)
-class Trap:
-    name: str
-    kind: str
-    description: str
+class Trap(EngineFault):
     backend: Callable[[], Backend]
     group: str = "basics"  # of edge cases, whose leading ones must catch it
     op: str = "attention"
@@ -260,13 +256,13 @@ def _attention_traps() -> Iterator[Trap]:
     )
     yield Trap(
         "LseAxesSwapped",
-        "Stride assumed",
+        STRIDE,
         "BSND's LSE is read with queries before heads.",
         _miscalling(FUSED, read=lambda results: (results[0], _in_place_of_queries(results[1]))),
         "lse",
         dtype="fp16",
     )
-    yield Trap("RopeSliced", "Stride assumed", "MLA's key_rope is a slice.", fused("key_rope", _sliced), "heads")
+    yield Trap("RopeSliced", STRIDE, "MLA's key_rope is a slice.", fused("key_rope", _sliced), "heads")
 
 
 def _atb_traps() -> Iterator[Trap]:
@@ -318,14 +314,14 @@ def _graph_traps() -> Iterator[Trap]:
     def renamed(arguments: HostArguments) -> HostArguments:
         return [{"actual_seq_lengths_kv": list(each.values())[-1]} for each in arguments]
 
-    yield trap("UpdateUnderOldName", STALE, "The update names v1's argument, and is ignored.", _updating(renamed))
-    yield trap("AtbUpdateUnderOldName", STALE, "The same for context_lens.", _updating(renamed, AtbBackend))
-    yield trap("NoUpdate", STALE, "A graph is replayed without an update.", _updating(lambda _: []))
+    yield trap("UpdateUnderOldName", STALE, "The update names v1's argument, and is ignored.", updating(renamed))
+    yield trap("AtbUpdateUnderOldName", STALE, "The same for context_lens.", updating(renamed, AtbBackend))
+    yield trap("NoUpdate", STALE, "A graph is replayed without an update.", updating(lambda _: []))
     yield trap(
         "DraftTokensUncounted",
-        "Tree mask or draft position",
+        TREE,
         "The updated KV lengths count one new token per request.",
-        _updating(lambda arguments: list(map(_without_drafts, arguments))),
+        updating(lambda arguments: list(map(without_drafts, arguments))),
     )
     yield trap(
         "OneUpdateForAllLayers",
@@ -347,15 +343,12 @@ def _graph_traps() -> Iterator[Trap]:
     )
     yield trap(
         "PaddingSharesASlot",
-        "Padding or idle rows leak",
+        PADDING,
         "All padding rows store their keys in one slot.",
         _changing("npu_scatter_pa_kv_cache", "slot_mapping", lambda slots: slots.where(slots // 128 != 1, 128)),
     )
 
 
-TRAPS = (*_attention_traps(), *_atb_traps(), *_other_traps(), *_graph_traps())
+_TRAPS = (*_attention_traps(), *_atb_traps(), *_other_traps(), *_graph_traps())
 # A machine with an NPU never runs the stand-in.
-FAULTS = tuple(
-    EngineFault(f"EmulatedAscend{trap.name}", trap.kind, trap.description, trap.detect)
-    for trap in (() if device_count("npu") else TRAPS)
-)
+FAULTS = () if device_count("npu") else tuple(replace(trap, name=f"EmulatedAscend{trap.name}") for trap in _TRAPS)

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trueup.engine_faults import EngineFault
-from trueup.engine_faults.layers import Blocks, LayerFault, Plant, _with_arguments, _with_attention, _with_op
+from trueup.detection.kinds import CONSTANT, DROPPED, STRIDE, WEIGHTS, WINDOW
+from trueup.engine_faults.planting import Blocks, LayerFault, Plant, with_arguments, with_attention, with_op
 from trueup_engine.ops import portable
 
 
@@ -49,38 +49,35 @@ def _grouped_rows(x: Tensor, weight: Any, bias: Tensor | None) -> Tensor:
     return portable.linear(x, weight, bias).view(len(x), 8, -1)[:, [0, 1, 4, 5, 2, 6, 3, 7]].flatten(1)
 
 
-_OPTION, _ROPE, _MASK = "Option silently dropped", "MLA or RoPE constant", "Window off by one"
-
 # fmt: off
-LAYER_FAULTS = (
-    LayerFault("sinks-dropped", _OPTION, "attention is not given its sinks",
+FAULTS = (
+    LayerFault("sinks-dropped", DROPPED, "attention is not given its sinks",
                "gpt_oss", 1, "attention", _with_sinks(lambda sinks: torch.full_like(sinks, -torch.inf))),
-    LayerFault("sinks-scaled", _OPTION, "the softmax scale is applied to the sinks too",
+    LayerFault("sinks-scaled", DROPPED, "the softmax scale is applied to the sinks too",
                "gpt_oss", 0, "attention", _with_sinks(lambda sinks: sinks / 8)),
-    LayerFault("sinks-in-bf16", "Stride assumed", "sinks that are stored in bf16 are read as float32",
+    LayerFault("sinks-in-bf16", STRIDE, "sinks that are stored in bf16 are read as float32",
                "gpt_oss", 1, "attention", _with_sinks(_misread)),
-    LayerFault("sinks-by-kv-head", "Stride assumed", "each query head takes the sink at its KV head's index",
+    LayerFault("sinks-by-kv-head", STRIDE, "each query head takes the sink at its KV head's index",
                "gpt_oss", 0, "attention", _with_sinks(lambda sinks: sinks[torch.arange(len(sinks)) // 2])),
-    LayerFault("window-without-query", _MASK, "the window is passed less one to a kernel that counts the query",
-               "gpt_oss", 0, "attention", _with_attention(lambda window, **_: {"window": window - 1})),
-    LayerFault("chunk-as-window", _MASK, "a chunked layer slides a window of the chunk's size",
-               "llama4", 0, "attention", _with_attention(lambda chunk, **_: {"chunk": None, "window": chunk})),
-    LayerFault("chunk-ignored", _OPTION, "a chunked layer sees all keys",
-               "llama4", 0, "attention", _with_attention(lambda **_: {"chunk": None})),
-    LayerFault("temperature-dropped", _OPTION, "queries do not grow with their position",
+    LayerFault("window-without-query", WINDOW, "the window is passed less one to a kernel that counts the query",
+               "gpt_oss", 0, "attention", with_attention(lambda window, **_: {"window": window - 1})),
+    LayerFault("chunk-as-window", WINDOW, "a chunked layer slides a window of the chunk's size",
+               "llama4", 0, "attention", with_attention(lambda chunk, **_: {"chunk": None, "window": chunk})),
+    LayerFault("chunk-ignored", DROPPED, "a chunked layer sees all keys",
+               "llama4", 0, "attention", with_attention(lambda **_: {"chunk": None})),
+    LayerFault("temperature-dropped", DROPPED, "queries do not grow with their position",
                "llama4", 1, "temperature", _with_spec(temperature=None)),
-    LayerFault("temperature-late", _ROPE, "the temperature rises every 7 positions, not every 6",
+    LayerFault("temperature-late", CONSTANT, "the temperature rises every 7 positions, not every 6",
                "llama4", 1, "temperature", _with_spec(temperature=(7, 0.3))),
-    LayerFault("rope-in-every-layer", _OPTION, "a layer without RoPE is rotated like the others",
+    LayerFault("rope-in-every-layer", DROPPED, "a layer without RoPE is rotated like the others",
                "llama4", 1, "temperature", _rope_everywhere),
-    LayerFault("rope-halves", _ROPE, "Llama 4's RoPE pairs the halves of a head, as Llama 3's does",
-               "llama4", 0, "rope", _with_arguments("mixer", "rope", lambda **_: {"interleaved": False})),
-    LayerFault("unit-norm-skipped", _OPTION, "queries and keys are not normalised after RoPE",
+    LayerFault("rope-halves", CONSTANT, "Llama 4's RoPE pairs the halves of a head, as Llama 3's does",
+               "llama4", 0, "rope", with_arguments("mixer", "rope", lambda **_: {"interleaved": False})),
+    LayerFault("unit-norm-skipped", DROPPED, "queries and keys are not normalised after RoPE",
                "llama4", 0, "q_norm", _no_unit_norms),
-    LayerFault("partial-rope-at-end", _ROPE, "partial RoPE turns a head's last channels, not its first",
-               "glm4_moe", 1, "rope", _with_op("mixer", rope=_last_channels)),
-    LayerFault("fused-qkv-by-group", "Wrong weights", "fused QKV rows are taken as grouped by KV head",
-               "bailing_moe", 1, "qkv_proj", _with_op("mixer.qkv_proj", linear=_grouped_rows)),
+    LayerFault("partial-rope-at-end", CONSTANT, "partial RoPE turns a head's last channels, not its first",
+               "glm4_moe", 1, "rope", with_op("mixer", rope=_last_channels)),
+    LayerFault("fused-qkv-by-group", WEIGHTS, "fused QKV rows are taken as grouped by KV head",
+               "bailing_moe", 1, "qkv_proj", with_op("mixer.qkv_proj", linear=_grouped_rows)),
 )
 # fmt: on
-FAULTS = tuple(EngineFault(fault.name, fault.kind, fault.description, fault.detect) for fault in LAYER_FAULTS)

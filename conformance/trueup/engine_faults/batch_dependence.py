@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
+from trueup.detection.kinds import BATCH
 from trueup.determinism import Trial
 from trueup.determinism.checking import check
 from trueup.engine_faults import EngineFault
@@ -16,14 +17,13 @@ from trueup_engine.ops import invariant
 
 
 @dataclass(frozen=True)
-class BatchFault:
-    name: str
-    description: str
+class BatchFault(EngineFault):
     found_in: str  # what the finding must name
     backend: Callable[[], Backend]
+    dtype: str = "fp32"
 
     def detect(self) -> Result:
-        return check(Trial("llama"), backend=self.backend())
+        return check(Trial("llama", dtype=self.dtype), backend=self.backend())
 
 
 def _with_ops(**ops: Any) -> Callable[[], Backend]:
@@ -72,21 +72,20 @@ def _extends(batch: Ragged, _: Buffers) -> bool:
 
 
 # fmt: off
-BATCH_FAULTS = (
-    BatchFault("split-sum-for-few-rows", "a projection of at most 8 rows splits its sum in two",
+FAULTS = (
+    BatchFault("split-sum-for-few-rows", BATCH, "a projection of at most 8 rows splits its sum in two",
                "layer 0's qkv_proj", _split_if(lambda x, _: len(x) <= 8)),
-    BatchFault("split-sum-for-many-rows", "the down projection takes another kernel for more than 64 rows",
+    BatchFault("split-sum-for-many-rows", BATCH, "the down projection takes another kernel for more than 64 rows",
                "layer 0's down_proj", _split_if(lambda x, weight: len(x) > 64 and weight.shape == (128, 192))),
-    BatchFault("norm-fused-for-one-row", "for one row, a fused kernel applies a norm's weight first",
+    BatchFault("norm-fused-for-one-row", BATCH, "for one row, a fused kernel applies a norm's weight first",
                "layer 0's mlp_norm", _with_ops(rmsnorm=_norm_reordered_for_one_row)),
-    BatchFault("decode-kernel-differs", "decoding has an attention kernel of its own",
+    BatchFault("decode-kernel-differs", BATCH, "decoding has an attention kernel of its own",
                "layer 0's attention", _ordinary_attention_if(lambda batch, _: batch.q_lens.max() == 1)),
-    BatchFault("tiles-follow-the-chunk", "attention takes other tiles for queries that follow a prefix",
+    BatchFault("tiles-follow-the-chunk", BATCH, "attention takes other tiles for queries that follow a prefix",
                "layer 0's attention", _ordinary_attention_if(_extends)),
-    BatchFault("graphs-take-other-tiles", "attention takes other tiles in a graph",
+    BatchFault("graphs-take-other-tiles", BATCH, "attention takes other tiles in a graph",
                "layer 0's attention", _ordinary_attention_if(lambda _, buffers: buffers.static)),
-    BatchFault("logprobs-by-batch-size", "log-probabilities are computed in another way for several rows",
+    BatchFault("logprobs-by-batch-size", BATCH, "log-probabilities are computed in another way for several rows",
                "the sampler", _with_ops(fusions={(invariant.sample,): _logprobs_by_batch_size})),
 )
 # fmt: on
-FAULTS = tuple(EngineFault(each.name, "Batch dependence", each.description, each.detect) for each in BATCH_FAULTS)

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from trueup.changes import Trial
 from trueup.changes.checking import check
+from trueup.detection.kinds import DISAGREE, DROPPED, PREFIX, STALE, STALE_WEIGHTS, SUMMED
 from trueup.engine_faults import EngineFault
 from trueup.results import Result
 from trueup.verifying.kept_ranks import KeptRanks
@@ -153,10 +154,7 @@ OffloadLost = _instead(memory.restore, _restore_but_the_last)
 
 
 @dataclass(frozen=True)
-class ChangeFault:
-    name: str
-    kind: str
-    description: str
+class ChangeFault(EngineFault):
     engine: str  # in this module
     trial: Trial
     found_in: str  # what the finding must name
@@ -165,44 +163,43 @@ class ChangeFault:
         return check(replace(self.trial, engine=f"{__name__}:{self.engine}"), ranks=ranks)
 
 
-_KEY, _STALE = "Prefix ownership or key", "Stale weights"
 _ADAPTERS, _UPDATES, _RELEASE = Trial("adapters"), Trial("updates"), Trial("release")
 # fmt: off
-CHANGE_FAULTS = (
-    ChangeFault("adapter-not-in-prefix-key", _KEY, "the same tokens under another adapter hit the cache",
+FAULTS = (
+    ChangeFault("adapter-not-in-prefix-key", PREFIX, "the same tokens under another adapter hit the cache",
                 "KeyedWithout", _ADAPTERS, "was cached without one"),
-    ChangeFault("adapter-keyed-by-name", _KEY, "an adapter finds the keys of an earlier one of its name",
+    ChangeFault("adapter-keyed-by-name", PREFIX, "an adapter finds the keys of an earlier one of its name",
                 "KeyedByName", _ADAPTERS, "another's name"),
-    ChangeFault("adapter-ids-stale-on-replay", "Stale graph buffers", "a graph keeps the adapters of its first batch",
+    ChangeFault("adapter-ids-stale-on-replay", STALE, "a graph keeps the adapters of its first batch",
                 "StaleRows", _ADAPTERS, "(decoded)"),
-    ChangeFault("adapter-unscaled", "Option silently dropped", "lora_alpha is ignored",
+    ChangeFault("adapter-unscaled", DROPPED, "lora_alpha is ignored",
                 "Unscaled", _ADAPTERS, "under an adapter"),
-    ChangeFault("adapter-rslora-dropped", "Option silently dropped", "rsLoRA is scaled by the rank, not its root",
+    ChangeFault("adapter-rslora-dropped", DROPPED, "rsLoRA is scaled by the rank, not its root",
                 "WithoutRoot", _ADAPTERS, "the second adapter"),
-    ChangeFault("adapter-slot-not-cleared", _STALE, "a projection that a new adapter lacks keeps its slot's last one",
+    ChangeFault("adapter-slot-not-cleared", STALE_WEIGHTS,
+                "a projection that a new adapter lacks keeps its slot's last one",
                 "SlotKept", _ADAPTERS, "name and slot"),
-    ChangeFault("adapter-added-on-every-rank", "Replicated tensor summed as partial", "a term is summed tp times",
+    ChangeFault("adapter-added-on-every-rank", SUMMED, "a term is summed tp times",
                 "OnEveryRank", Trial("adapters", layout="tp=2"), "under an adapter"),
-    ChangeFault("adapter-lost-between-lanes", "Ranks disagree", "an MLP adapts only the rows of its own lane",
+    ChangeFault("adapter-lost-between-lanes", DISAGREE, "an MLP adapts only the rows of its own lane",
                 "OwnLaneOnly", Trial("adapters", layout="tp=2,dp=2"), "under an adapter"),
-    ChangeFault("prefix-cache-kept-after-update", _KEY, "keys of the old weights are reused",
+    ChangeFault("prefix-cache-kept-after-update", PREFIX, "keys of the old weights are reused",
                 "CacheKept", _UPDATES, "after an update from a folder"),
-    ChangeFault("running-keys-kept-after-update", _KEY, "a running request goes on from keys of the old weights",
+    ChangeFault("running-keys-kept-after-update", PREFIX, "a running request goes on from keys of the old weights",
                 "RunningKept", _UPDATES, "a running request, after an update"),
-    ChangeFault("absorbed-weight-not-updated", _STALE, "MLA's absorbed key projection keeps its values",
+    ChangeFault("absorbed-weight-not-updated", STALE_WEIGHTS, "MLA's absorbed key projection keeps its values",
                 "AbsorbedKept", Trial("updates", "deepseek_v3"), "after an update"),
-    ChangeFault("weight-scales-not-updated", _STALE, "new quantised codes meet the old scales",
+    ChangeFault("weight-scales-not-updated", STALE_WEIGHTS, "new quantised codes meet the old scales",
                 "ScalesKept", Trial("updates", "llama-awq"), "after an update"),
-    ChangeFault("tied-head-not-updated", _STALE, "the head's own copy of the embedding keeps its values",
+    ChangeFault("tied-head-not-updated", STALE_WEIGHTS, "the head's own copy of the embedding keeps its values",
                 "HeadKept", _UPDATES, "after an update"),
-    ChangeFault("image-kept-after-update", _STALE, "an image keeps the encoding of the old tower",
+    ChangeFault("image-kept-after-update", STALE_WEIGHTS, "an image keeps the encoding of the old tower",
                 "ImagesKept", Trial("updates", "qwen2_5_vl"), "after an update"),
-    ChangeFault("refused-update-half-applied", _STALE, "the layers before a damaged tensor are updated",
+    ChangeFault("refused-update-half-applied", STALE_WEIGHTS, "the layers before a damaged tensor are updated",
                 "HalfUpdated", _UPDATES, "after a refused update"),
-    ChangeFault("prefix-cache-kept-after-release", _KEY, "the prefix tree names pages whose contents are gone",
+    ChangeFault("prefix-cache-kept-after-release", PREFIX, "the prefix tree names pages whose contents are gone",
                 "CacheKept", _RELEASE, "after the pools were released"),
-    ChangeFault("offloaded-tensor-lost", _STALE, "one tensor comes back as zeros",
+    ChangeFault("offloaded-tensor-lost", STALE_WEIGHTS, "one tensor comes back as zeros",
                 "OffloadLost", _RELEASE, "after the weights were offloaded"),
 )
 # fmt: on
-FAULTS = tuple(EngineFault(each.name, each.kind, each.description, each.detect) for each in CHANGE_FAULTS)

@@ -3,13 +3,13 @@
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from functools import partial
 from math import prod
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from trueup.detection.kinds import BOUNDARY, PHASE, PREFIX, SNAPSHOT, SPLIT, UNEVEN
 from trueup.engine_faults import EngineFault
 from trueup.invariance import FIRST_FAMILY, Effort, Setup
 from trueup.invariance.search import check_family
@@ -196,37 +196,34 @@ class DeadPeerLeaksPages(Engine):
 
 
 @dataclass(frozen=True)
-class HandoverFault:
-    engine: type[Engine]
-    kind: str
+class HandoverFault(EngineFault):
     group: str
-    family: str = FIRST_FAMILY
+    family: str
 
     def detect(self, ranks: RankPool | None = None) -> Result:
-        name = self.engine.__name__
-        setup = Setup(engine=f"{__name__}:{name}", family=self.family)
+        setup = Setup(engine=f"{__name__}:{self.name}", family=self.family)
         checked = check_family(setup, [self.group], Effort(0), None, ranks)
         suite = "multiplexing" if self.group == "split-prefill" else "disaggregation"
-        result = Result(name, suite=suite, group=self.group, dtype=setup.dtype, ran="device")
+        result = Result(self.name, suite=suite, group=self.group, dtype=setup.dtype, ran="device")
         result.records, result.findings = checked.records, checked.findings
         result.conclude()
         return result
 
 
-_SPLIT = partial(HandoverFault, group="split-prefill")
-HANDOVER_FAULTS = (
-    _SPLIT(TakenForExtend, "Phase guessed from shape"),
-    _SPLIT(ResidualLost, "Overlap split"),
-    _SPLIT(SharedWorkspace, "Overlap split"),
-    _SPLIT(PublishedEarly, "Prefix ownership or key"),
-    _SPLIT(AbortedPrefillGoesOn, "Prefix ownership or key"),
-    HandoverFault(HeadsReplicatedInTurn, "Uneven sharding", "tp=1 to tp=4"),
-    HandoverFault(ConvolutionSplitAsOneRun, "Uneven sharding", "tp=1 to tp=2", "kimi_linear"),
-    HandoverFault(RecurrentStateNotSent, "Recurrent snapshot", "handover", "qwen3_next"),
-    HandoverFault(LastPageNotSent, "Tile or split boundary", "handover"),
-    HandoverFault(HalfFilledPagePublished, "Prefix ownership or key", "handover"),
-    HandoverFault(DeadPeerLeaksPages, "Prefix ownership or key", "dead-peer"),
-)
-FAULTS = tuple(
-    EngineFault(each.engine.__name__, each.kind, each.engine.__doc__ or "", each.detect) for each in HANDOVER_FAULTS
+def _fault(engine: type[Engine], kind: str, group: str, family: str = FIRST_FAMILY) -> HandoverFault:
+    return HandoverFault(engine.__name__, kind, engine.__doc__ or "", group, family)
+
+
+FAULTS = (
+    _fault(TakenForExtend, PHASE, "split-prefill"),
+    _fault(ResidualLost, SPLIT, "split-prefill"),
+    _fault(SharedWorkspace, SPLIT, "split-prefill"),
+    _fault(PublishedEarly, PREFIX, "split-prefill"),
+    _fault(AbortedPrefillGoesOn, PREFIX, "split-prefill"),
+    _fault(HeadsReplicatedInTurn, UNEVEN, "tp=1 to tp=4"),
+    _fault(ConvolutionSplitAsOneRun, UNEVEN, "tp=1 to tp=2", "kimi_linear"),
+    _fault(RecurrentStateNotSent, SNAPSHOT, "handover", "qwen3_next"),
+    _fault(LastPageNotSent, BOUNDARY, "handover"),
+    _fault(HalfFilledPagePublished, PREFIX, "handover"),
+    _fault(DeadPeerLeaksPages, PREFIX, "dead-peer"),
 )

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trueup.engine_faults import EngineFault
-from trueup.engine_faults.layers import Blocks, LayerFault, Plant, _with_arguments, _with_op, _with_pass
+from trueup.detection.kinds import BASE_TWO, CONSTANT, DROPPED, KEY_CHOICE, ORIGIN, PRECISION, STALE
+from trueup.engine_faults.planting import Blocks, LayerFault, Plant, with_arguments, with_op, with_pass
 from trueup.leftovers import scratch_folder
 from trueup.results import Result
 from trueup.verifying.checks import progress
@@ -34,7 +34,7 @@ def _with_plan(edit: Callable[[LatentPlan], LatentPlan]) -> Plant:
     def edited(run: Pass, layer: int) -> Pass:
         return replace(run, layers={layer: replace(run.layers[layer], plan=edit(run.layers[layer].plan))})
 
-    return _with_pass("mixer", edited)
+    return with_pass("mixer", edited)
 
 
 def _rescaled(absorbed: float, expanded: float) -> Plant:
@@ -60,7 +60,7 @@ def _in_base_two(lse_a: Tensor, lse_b: Tensor, **_: Any) -> dict[str, Tensor]:
 
 
 def _rope_part_through(dtype: torch.dtype) -> Plant:
-    return _with_arguments("mixer", "cache_write", lambda v, **_: {"v": v.to(dtype).to(v.dtype)})
+    return with_arguments("mixer", "cache_write", lambda v, **_: {"v": v.to(dtype).to(v.dtype)})
 
 
 def _latents_expanded_from_fp8(blocks: Blocks, layer: int) -> None:
@@ -85,7 +85,7 @@ def _no_norm_bias(blocks: Blocks, layer: int) -> None:
 
 
 def _indexing(change: Callable[..., dict[str, Any]]) -> Plant:
-    return _with_op("mixer", index_topk=lambda **given: sparse.index_topk(**given | change(**given)))
+    return with_op("mixer", index_topk=lambda **given: sparse.index_topk(**given | change(**given)))
 
 
 def _one_key_short(top_k: int, **given: Any) -> Tensor:
@@ -114,44 +114,42 @@ def _latest_keys(chosen: Tensor, **given: Any) -> Tensor:
     return sparse.sparse_attention(chosen=window.clamp(min=-1), **given)
 
 
-_CONSTANT, _PRECISION, _CHOICE = "MLA or RoPE constant", "Precision lost", "Choice of keys"
 _UNSHARPENED = (1 + 0.05 * math.log(16)) ** -2  # for the tiny checkpoints' YaRN
 _V3, _V32 = "deepseek_v3", "deepseek_v32"
 
 # fmt: off
-LAYER_FAULTS = (
-    LatentFault("mla-absorbed-scale", _CONSTANT, "the softmax scale is 5% too large, on the absorbed route only",
+FAULTS = (
+    LatentFault("mla-absorbed-scale", CONSTANT, "the softmax scale is 5% too large, on the absorbed route only",
                 _V3, 1, "attention", _rescaled(1.05, 1)),
-    LatentFault("mla-expanded-scale", _CONSTANT, "the softmax scale is 5% too large, on the expanded route only",
+    LatentFault("mla-expanded-scale", CONSTANT, "the softmax scale is 5% too large, on the expanded route only",
                 _V3, 0, "attention", _rescaled(1, 1.05)),
-    LatentFault("mla-mscale-dropped", _CONSTANT, "YaRN's mscale_all_dim is left out of the softmax scale",
+    LatentFault("mla-mscale-dropped", CONSTANT, "YaRN's mscale_all_dim is left out of the softmax scale",
                 _V3, 1, "attention", _rescaled(_UNSHARPENED, _UNSHARPENED)),
-    LatentFault("mla-scale-of-the-latent", _CONSTANT, "the absorbed route derives its scale from the cache's width",
+    LatentFault("mla-scale-of-the-latent", CONSTANT, "the absorbed route derives its scale from the cache's width",
                 _V3, 0, "attention", _rescaled(math.sqrt(64 / 80), 1)),
-    LatentFault("mla-rope-layout", _CONSTANT, "the rotary parts are paired in halves",
+    LatentFault("mla-rope-layout", CONSTANT, "the rotary parts are paired in halves",
                 _V3, 1, "rope", _paired("mixer", interleaved=False)),
-    LatentFault("mla-merge-in-base-2", "LSE in base 2", "the chunks of a prefix are merged by LSEs in base 2",
-                _V3, 1, "attention", _with_arguments("mixer", "merge_states", _in_base_two)),
-    LatentFault("mla-prefix-lost", "Wrong position origin, lost prefix", "the chunks of a prefix are left out",
+    LatentFault("mla-merge-in-base-2", BASE_TWO, "the chunks of a prefix are merged by LSEs in base 2",
+                _V3, 1, "attention", with_arguments("mixer", "merge_states", _in_base_two)),
+    LatentFault("mla-prefix-lost", ORIGIN, "the chunks of a prefix are left out",
                 _V3, 0, "attention", _with_plan(_without_chunks)),
-    LatentFault("mla-rope-part-in-e5m2", _PRECISION, "the rotary keys reach an e4m3 cache through e5m2",
+    LatentFault("mla-rope-part-in-e5m2", PRECISION, "the rotary keys reach an e4m3 cache through e5m2",
                 _V3, 1, "cache_write", _rope_part_through(torch.float8_e5m2), kv_dtype="e4m3"),
-    LatentFault("mla-latents-in-fp8", _PRECISION, "a bf16 cache passes through e4m3 before it is expanded",
+    LatentFault("mla-latents-in-fp8", PRECISION, "a bf16 cache passes through e4m3 before it is expanded",
                 _V3, 1, "attention", _latents_expanded_from_fp8),
-    LatentFault("index-rope-layout", _CONSTANT, "the indexer pairs neighbouring channels, as the attention does",
+    LatentFault("index-rope-layout", CONSTANT, "the indexer pairs neighbouring channels, as the attention does",
                 _V32, 0, "index_rope", _paired("indexer", interleaved=True)),
-    LatentFault("index-norm-bias", "Option silently dropped", "the bias of the indexer's LayerNorm is not loaded",
+    LatentFault("index-norm-bias", DROPPED, "the bias of the indexer's LayerNorm is not loaded",
                 _V32, 1, "index_k_norm", _no_norm_bias),
-    LatentFault("index-weights-ignored", _CHOICE, "all of the indexer's heads count alike",
+    LatentFault("index-weights-ignored", KEY_CHOICE, "all of the indexer's heads count alike",
                 _V32, 1, "index_topk", _indexing(lambda weights, **_: {"weights": torch.ones_like(weights)})),
-    LatentFault("index-one-key-short", _CHOICE, "one key too few is chosen",
-                _V32, 0, "index_topk", _with_op("mixer", index_topk=_one_key_short)),
-    LatentFault("index-keys-not-stored", _CHOICE, "decoding steps do not write the index cache",
-                _V32, 1, "cache_write", _with_pass("mixer.indexer", _index_keys_only_for_prompts)),
-    LatentFault("index-cache-stale", "Stale graph buffers", "decoding steps score an old copy of the index cache",
+    LatentFault("index-one-key-short", KEY_CHOICE, "one key too few is chosen",
+                _V32, 0, "index_topk", with_op("mixer", index_topk=_one_key_short)),
+    LatentFault("index-keys-not-stored", KEY_CHOICE, "decoding steps do not write the index cache",
+                _V32, 1, "cache_write", with_pass("mixer.indexer", _index_keys_only_for_prompts)),
+    LatentFault("index-cache-stale", STALE, "decoding steps score an old copy of the index cache",
                 _V32, 1, "index_topk", _stale_index_keys),
-    LatentFault("sparse-choice-ignored", _CHOICE, "attention reads a window of keys, not the chosen ones",
-                _V32, 0, "attention", _with_op("mixer", sparse_attention=_latest_keys)),
+    LatentFault("sparse-choice-ignored", KEY_CHOICE, "attention reads a window of keys, not the chosen ones",
+                _V32, 0, "attention", with_op("mixer", sparse_attention=_latest_keys)),
 )
 # fmt: on
-FAULTS = tuple(EngineFault(fault.name, fault.kind, fault.description, fault.detect) for fault in LAYER_FAULTS)

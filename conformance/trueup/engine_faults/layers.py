@@ -1,77 +1,27 @@
 """Faults inside one layer. `trueup verify` must name that layer, and the operation, in bf16."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from trueup.engine_faults import EngineFault
-from trueup.results import Result
-from trueup.verifying.checks import verify_here
-from trueup.verifying.plan import TINY, Plan
-from trueup_engine import Engine
-from trueup_engine.backends import as_function, load_backend
+from trueup.detection.kinds import (
+    CONSTANT,
+    DROPPED,
+    KV_SCALE,
+    ORIGIN,
+    PRECISION,
+    STALE,
+    STRIDE,
+    WEIGHTS,
+    WINDOW,
+    WIRING,
+)
+from trueup.engine_faults.planting import Blocks, LayerFault, with_arguments, with_attention, with_op, with_pass
 from trueup_engine.layers import Pass
 from trueup_engine.ops import portable
-
-Blocks = dict[int, Any]
-Plant = Callable[[Blocks, int], None]  # edits one of a loaded model's layers
-Change = Callable[..., dict[str, Any]]  # from an operation's arguments to those that replace some of them
-
-
-@dataclass(frozen=True)
-class LayerFault:
-    name: str
-    kind: str
-    description: str
-    family: str
-    layer: int
-    op: str  # where it must be found
-    plant: Plant
-    kv_dtype: str | None = None
-
-    def engine(self, *arguments: Any, **options: Any) -> Engine:
-        """The torch backend runs as a contract function, whose plan is a set of arguments that a fault can edit."""
-        options["backend"] = as_function(load_backend("torch"))
-        engine = Engine(*arguments, **options)
-        self.plant(engine.runner.model.blocks, self.layer)
-        return engine
-
-    def detect(self) -> Result:
-        plan = Plan(TINY + self.family, "cpu", "bf16", self.kv_dtype, "torch", tokens=40)
-        return verify_here(plan, self.engine)
-
-
-def _with_pass(part: str, edit: Callable[[Pass, int], Pass]) -> Plant:
-    """One part of the layer, such as "mlp.down_proj", runs on an edited `Pass`."""
-
-    def plant(blocks: Blocks, layer: int) -> None:
-        outer, _, name = part.rpartition(".")
-        owner = getattr(blocks[layer], outer) if outer else blocks[layer]
-        right = getattr(owner, name)
-        setattr(owner, name, lambda *arguments: right(*arguments[:-1], edit(arguments[-1], layer)))
-
-    return plant
-
-
-def _with_op(part: str, **ops: Any) -> Plant:
-    return _with_pass(part, lambda run, _: replace(run, ops=replace(run.ops, **ops)))
-
-
-def _with_arguments(part: str, op: str, change: Change) -> Plant:
-    return _with_op(part, **{op: lambda **given: getattr(portable, op)(**given | change(**given))})
-
-
-def _with_attention(change: Change) -> Plant:
-    def edit(run: Pass, layer: int) -> Pass:
-        inputs = run.layers[layer]
-        plan = replace(inputs.plan, arguments=inputs.plan.arguments | change(**inputs.plan.arguments))
-        return replace(run, layers={layer: replace(inputs, plan=plan)})
-
-    return _with_pass("mixer", edit)
 
 
 def _rope_base(blocks: Blocks, layer: int) -> None:
@@ -142,54 +92,51 @@ def _stale_pages(page_table: Tensor, q_lens: Tensor, **_: Any) -> dict[str, Any]
     return {"page_table": page_table.roll(1, 0)} if q_lens.max() == 1 else {}
 
 
-_ROPE, _PRECISION, _OPTION = "MLA or RoPE constant", "Precision lost", "Option silently dropped"
-_WEIGHTS, _WIRING = "Wrong weights", "Wrong wiring"
-_rope, _write = partial(_with_arguments, "mixer", "rope"), partial(_with_arguments, "mixer", "cache_write")
+_rope, _write = partial(with_arguments, "mixer", "rope"), partial(with_arguments, "mixer", "cache_write")
 
 # fmt: off
-LAYER_FAULTS = (
-    LayerFault("rope-base", _ROPE, "the RoPE base is 25% too large",
+FAULTS = (
+    LayerFault("rope-base", CONSTANT, "the RoPE base is 25% too large",
                "llama", 1, "rope", _rope_base),
-    LayerFault("rope-layout", _ROPE, "RoPE pairs neighbouring channels",
+    LayerFault("rope-layout", CONSTANT, "RoPE pairs neighbouring channels",
                "qwen2", 0, "rope", _rope(lambda **_: {"interleaved": True})),
-    LayerFault("yarn-factor", _ROPE, "YaRN's attention factor is left out",
+    LayerFault("yarn-factor", CONSTANT, "YaRN's attention factor is left out",
                "qwen3", 1, "rope", _rope(lambda **_: {"factor": 1.0})),
-    LayerFault("positions-per-step", "Wrong position origin, lost prefix", "RoPE takes a row's index for its position",
-               "llama", 0, "rope", _with_pass("mixer", _rows_as_positions)),
-    LayerFault("norm-eps", _OPTION, "a norm uses the default eps, not the config's",
-               "llama", 0, "attention_norm", _with_arguments("attention_norm", "rmsnorm", lambda **_: {"eps": 1e-6})),
-    LayerFault("norm-eps-slightly", _OPTION, "a norm's eps is 10% too large, which one rounding to bf16 hides",
-               "qwen3", 1, "mlp_norm", _with_arguments("mlp_norm", "rmsnorm", lambda eps, **_: {"eps": 1.1 * eps})),
-    LayerFault("norm-order", _WIRING, "a norm applies its weight before it normalises",
-               "qwen2", 1, "mlp_norm", _with_op("mlp_norm", rmsnorm=_weight_first)),
-    LayerFault("norms-swapped", _WEIGHTS, "a layer's two norms have each other's weights",
+    LayerFault("positions-per-step", ORIGIN, "RoPE takes a row's index for its position",
+               "llama", 0, "rope", with_pass("mixer", _rows_as_positions)),
+    LayerFault("norm-eps", DROPPED, "a norm uses the default eps, not the config's",
+               "llama", 0, "attention_norm", with_arguments("attention_norm", "rmsnorm", lambda **_: {"eps": 1e-6})),
+    LayerFault("norm-eps-slightly", DROPPED, "a norm's eps is 10% too large, which one rounding to bf16 hides",
+               "qwen3", 1, "mlp_norm", with_arguments("mlp_norm", "rmsnorm", lambda eps, **_: {"eps": 1.1 * eps})),
+    LayerFault("norm-order", WIRING, "a norm applies its weight before it normalises",
+               "qwen2", 1, "mlp_norm", with_op("mlp_norm", rmsnorm=_weight_first)),
+    LayerFault("norms-swapped", WEIGHTS, "a layer's two norms have each other's weights",
                "qwen3", 1, "attention_norm", _swapped_norms),
-    LayerFault("qk-norm-skipped", _OPTION, "queries and keys are not normalised",
+    LayerFault("qk-norm-skipped", DROPPED, "queries and keys are not normalised",
                "qwen3", 1, "q_norm", _no_qk_norm),
-    LayerFault("bias-missing", _OPTION, "the QKV bias is not loaded",
+    LayerFault("bias-missing", DROPPED, "the QKV bias is not loaded",
                "qwen2", 1, "qkv_proj", _no_bias),
-    LayerFault("gate-up-swapped", _WEIGHTS, "the gate and up projections are stacked in the wrong order",
-               "qwen2", 0, "gate_up_proj", _with_op("mlp.gate_up_proj", linear=_up_before_gate)),
-    LayerFault("layers-swapped", _WEIGHTS, "two layers have each other's down projection",
+    LayerFault("gate-up-swapped", WEIGHTS, "the gate and up projections are stacked in the wrong order",
+               "qwen2", 0, "gate_up_proj", with_op("mlp.gate_up_proj", linear=_up_before_gate)),
+    LayerFault("layers-swapped", WEIGHTS, "two layers have each other's down projection",
                "qwen3", 0, "down_proj", _swapped_layers),
-    LayerFault("wrong-activation", _OPTION, "GELU in place of SiLU",
-               "llama", 1, "activation", _with_op("mlp", gated_activation=_gelu)),
-    LayerFault("sum-in-bf16", _PRECISION, "a projection keeps its running sum in bf16",
-               "llama", 1, "o_proj", _with_op("mixer.o_proj", linear=_summed_in_dtype)),
-    LayerFault("residual-dropped", _WIRING, "the residual around attention is dropped",
+    LayerFault("wrong-activation", DROPPED, "GELU in place of SiLU",
+               "llama", 1, "activation", with_op("mlp", gated_activation=_gelu)),
+    LayerFault("sum-in-bf16", PRECISION, "a projection keeps its running sum in bf16",
+               "llama", 1, "o_proj", with_op("mixer.o_proj", linear=_summed_in_dtype)),
+    LayerFault("residual-dropped", WIRING, "the residual around attention is dropped",
                "llama", 1, "attention_residual", _no_residual),
-    LayerFault("mlp-unnormalised", _WIRING, "the MLP reads the hidden state from before its norm",
+    LayerFault("mlp-unnormalised", WIRING, "the MLP reads the hidden state from before its norm",
                "qwen3", 0, "gate_up_proj", _unnormalised_mlp),
-    LayerFault("softmax-scale", _ROPE, "the softmax scale is 5% too large",
-               "qwen3", 1, "attention", _with_attention(lambda scale, **_: {"scale": 1.05 * scale})),
-    LayerFault("window-one-more", "Window off by one", "the sliding window holds one key too many",
-               "qwen2", 1, "attention", _with_attention(lambda window, **_: {"window": window + 1})),
-    LayerFault("stale-page-table", "Stale graph buffers", "a decoding request reads another's pages",
-               "llama", 1, "attention", _with_attention(_stale_pages)),
-    LayerFault("wrong-slot", "Stride assumed", "keys and values are written one slot early",
+    LayerFault("softmax-scale", CONSTANT, "the softmax scale is 5% too large",
+               "qwen3", 1, "attention", with_attention(lambda scale, **_: {"scale": 1.05 * scale})),
+    LayerFault("window-one-more", WINDOW, "the sliding window holds one key too many",
+               "qwen2", 1, "attention", with_attention(lambda window, **_: {"window": window + 1})),
+    LayerFault("stale-page-table", STALE, "a decoding request reads another's pages",
+               "llama", 1, "attention", with_attention(_stale_pages)),
+    LayerFault("wrong-slot", STRIDE, "keys and values are written one slot early",
                "llama", 0, "cache_write", _write(lambda slots, **_: {"slots": slots - 1})),
-    LayerFault("kv-scale-on-write", "KV scale misused", "fp8 values are divided by a scale that is never undone",
+    LayerFault("kv-scale-on-write", KV_SCALE, "fp8 values are divided by a scale that is never undone",
                "qwen3", 1, "cache_write", _write(_doubled_scale), kv_dtype="e4m3"),
 )
 # fmt: on
-FAULTS = tuple(EngineFault(fault.name, fault.kind, fault.description, fault.detect) for fault in LAYER_FAULTS)

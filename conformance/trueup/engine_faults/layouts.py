@@ -1,7 +1,7 @@
 """Faults of parallel layouts. Each is a subclass of what a rank runs, and changes nothing that outlives its engine."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from trueup.engine_faults import EngineFault, wrap
+from trueup.detection.kinds import DISAGREE, EXPERTS, PADDING, SPLIT, STALE, SUMMED, UNEVEN
+from trueup.engine_faults import EngineFault, classes_of, wrap
 from trueup.leftovers import scratch_folder
 from trueup.results import Result
 from trueup_engine import Engine
@@ -23,14 +24,6 @@ from trueup_engine.pools import Sizes
 from trueup_engine.step import Step
 from trueup_engine.trace import Recorder
 from trueup_engine.weights import Weights
-
-_SUMMED, _UNEVEN = "Replicated tensor summed as partial", "Uneven sharding"
-_PADDING, _DISAGREE, _SPLIT, _MAP = (
-    "Padding or idle rows leak",
-    "Ranks disagree",
-    "Overlap split",
-    "Expert choice or map",
-)
 
 
 class _Faulty(Stage):
@@ -58,21 +51,6 @@ class _Faulty(Stage):
     def experts(self) -> list[SpreadExperts]:
         return [block.mlp for block in self.model.blocks.values() if isinstance(block.mlp, SpreadExperts)]
 
-    @classmethod
-    def detect(cls, ranks: Any = None) -> Result:
-        """`ranks` may be a `KeptRanks`."""
-        from trueup.tiny import write_tiny  # these are not for each rank to import
-        from trueup.verifying.checks import verify_here
-        from trueup.verifying.kept_ranks import KeptRanks
-        from trueup.verifying.plan import Plan
-
-        engine = type(cls.__name__, (Engine,), {"stage": cls})
-        ranks = ranks or KeptRanks(Layout.parse(cls.layout).ranks)
-        with scratch_folder() as folder:
-            write_tiny(cls.family, folder, num_hidden_layers=cls.layers)
-            plan = Plan(str(folder), "cpu", "fp32", None, "torch", cls.layout, tokens=40)
-            return verify_here(plan, partial(ranks.engine, kind=engine))
-
 
 def _then(pending: Pending, change: Callable[[Tensor], Tensor]) -> Pending:
     return lambda: change(pending())
@@ -81,7 +59,7 @@ def _then(pending: Pending, change: Callable[[Tensor], Tensor]) -> Pending:
 class AllReducedAndReduceScattered(_Faulty):
     """Attention's output is all-reduced, and then reduce-scattered as if it were still partial."""
 
-    kind, layout, found = _SUMMED, "tp=4,dp=2", "2 times the sum"
+    kind, layout, found = SUMMED, "tp=4,dp=2", "2 times the sum"
 
     def plant(self) -> None:
         link: Any = self.mesh.attention.link
@@ -95,7 +73,7 @@ class AllReducedAndReduceScattered(_Faulty):
 class BiasOnEveryRank(_Faulty):
     """Each rank adds the output projection's bias to its partial sum."""
 
-    kind, layout, found = _SUMMED, "tp=2", "layer 1, o_proj, on rank 1: the bias is added twice"
+    kind, layout, found = SUMMED, "tp=2", "layer 1, o_proj, on rank 1: the bias is added twice"
 
     def plant(self) -> None:
         mixer: Any = self.model.blocks[1].mixer
@@ -105,7 +83,7 @@ class BiasOnEveryRank(_Faulty):
 class SharedExpertWholeOnEachRank(_Faulty):
     """Under EP each rank computes the whole shared expert, and the sum over ranks counts it twice."""
 
-    kind, layout, found, family = _SUMMED, "tp=4,ep=2", "expert_sum", "glm4_moe"
+    kind, layout, found, family = SUMMED, "tp=4,ep=2", "expert_sum", "glm4_moe"
 
     def plant(self) -> None:
         for part in self.experts:
@@ -116,7 +94,7 @@ class SharedExpertWholeOnEachRank(_Faulty):
 class ScatteredRowsSummedBetweenStages(_Faulty):
     """A stage takes the scattered rows that it receives for partial sums."""
 
-    kind, layout, found = _SUMMED, "tp=2,pp=2,padding=max", "layer 0, mlp_residual, on ranks 2 and 3"
+    kind, layout, found = SUMMED, "tp=2,pp=2,padding=max", "layer 0, mlp_residual, on ranks 2 and 3"
 
     def plant(self) -> None:
         def receive(real: Callable[[Tensor], None], into: Tensor) -> None:
@@ -129,7 +107,7 @@ class ScatteredRowsSummedBetweenStages(_Faulty):
 class GatherAddsReplicas(_Faulty):
     """The gather across attention groups is a sum into zeros, to which every rank of a group adds the same rows."""
 
-    kind, layout, found = _SUMMED, "tp=4,dp=2", "layer 0, gate_up_proj"
+    kind, layout, found = SUMMED, "tp=4,dp=2", "layer 0, gate_up_proj"
 
     def plant(self) -> None:
         wrap(self.mesh.stage.link, "all_gather", lambda real, *given: _then(real(*given), lambda x: 2 * x))
@@ -138,7 +116,7 @@ class GatherAddsReplicas(_Faulty):
 class GatherAliasesItsInput(_Faulty):
     """The gather zeroes its buffer first, and the first rank's input lies in that buffer."""
 
-    kind, layout, found = _PADDING, "tp=2,dp=2", "its input x is not the result that should feed it"
+    kind, layout, found = PADDING, "tp=2,dp=2", "its input x is not the result that should feed it"
 
     def plant(self) -> None:
         wrap(self.mesh.stage.link, "all_gather", lambda real, x, *rest: real(x * bool(self.mesh.rank), *rest))
@@ -152,7 +130,7 @@ class _InTurn(Group):
 class KvHeadsDealtInTurn(_Faulty):
     """With fewer KV heads than ranks, rank r takes head r % heads, not the one that its queries use."""
 
-    kind, layout, found = _UNEVEN, "tp=4", "layer 1, rope, on rank"
+    kind, layout, found = UNEVEN, "tp=4", "layer 1, rope, on rank"
 
     def plant(self) -> None:
         spec, group = self.model.spec.layers[1].mixer, self.mesh.attention
@@ -163,7 +141,7 @@ class KvHeadsDealtInTurn(_Faulty):
 class OddVocabularyRoundedUp(_Faulty):
     """A vocabulary that does not divide is loaded in shares rounded down, and looked up in shares rounded up."""
 
-    kind, layout, found = _UNEVEN, "tp=2", "embedding"
+    kind, layout, found = UNEVEN, "tp=2", "embedding"
 
     def plant(self) -> None:
         share, shift = self.model.vocabulary, self.mesh.rank
@@ -173,7 +151,7 @@ class OddVocabularyRoundedUp(_Faulty):
 class EmbeddingShardedOverAllGroups(_Faulty):
     """Under DP attention the embedding is split over all ranks, though each group looks up its own tokens."""
 
-    kind, layout, found = _UNEVEN, "tp=2,dp=2", "embedding"
+    kind, layout, found = UNEVEN, "tp=2,dp=2", "embedding"
 
     def plant(self) -> None:
         share = self.model.vocabulary = self.mesh.stage.share(self.model.spec.vocab_size)
@@ -183,7 +161,7 @@ class EmbeddingShardedOverAllGroups(_Faulty):
 class TiedHeadNeverLoaded(_Faulty):
     """The last stage has no embedding to tie its head to, and keeps the head's initial values."""
 
-    kind, layout, found, family = _UNEVEN, "pp=2", "head, on rank 1", "qwen2"
+    kind, layout, found, family = UNEVEN, "pp=2", "head, on rank 1", "qwen2"
 
     def plant(self) -> None:
         if self.mesh.last:
@@ -194,7 +172,7 @@ class TiedHeadNeverLoaded(_Faulty):
 class LogitsJoinedInWrongOrder(_Faulty):
     """The ranks' shares of the logits are joined last rank first."""
 
-    kind, layout, found = _UNEVEN, "tp=2,dp=2,head=all", "end to end"
+    kind, layout, found = UNEVEN, "tp=2,dp=2,head=all", "end to end"
 
     def logits(self, steps: Sequence[Step], hidden: Tensor, record: Recorder | None) -> Tensor | None:
         logits = super().logits(steps, hidden, record)
@@ -204,7 +182,7 @@ class LogitsJoinedInWrongOrder(_Faulty):
 class HeadRowsGatheredInWrongOrder(_Faulty):
     """With the head over all ranks, one of them gathers the groups' rows last row first."""
 
-    kind, layout, found = _PADDING, "tp=2,dp=2,head=all", "head, on rank 1: ranks 0 and 1 must be given the same input"
+    kind, layout, found = PADDING, "tp=2,dp=2,head=all", "head, on rank 1: ranks 0 and 1 must be given the same input"
 
     def plant(self) -> None:
         def all_gather(real: Callable[..., Pending], x: Tensor, counts: Sequence[int], name: str) -> Pending:
@@ -218,7 +196,7 @@ class HeadRowsGatheredInWrongOrder(_Faulty):
 class PoolIgnoresLayerRange(_Faulty):
     """A stage indexes its pool by the model's layer numbers, which its own layers run past, so two share a cache."""
 
-    kind, layout, found, layers = _UNEVEN, "pp=2", "attention, on rank 1", 4
+    kind, layout, found, layers = UNEVEN, "pp=2", "attention, on rank 1", 4
 
     def plant(self) -> None:
         caches = list(self.runner.caches.values())
@@ -228,7 +206,7 @@ class PoolIgnoresLayerRange(_Faulty):
 class GatheredByMaxReadBySum(_Faulty):
     """The gather pads every group to the longest, and its result is read as if the groups followed without gaps."""
 
-    kind, layout, found = _PADDING, "tp=2,dp=2,padding=sum", "layer 0, gate_up_proj"
+    kind, layout, found = PADDING, "tp=2,dp=2,padding=sum", "layer 0, gate_up_proj"
 
     def plant(self) -> None:
         def all_gather(real: Callable[..., Pending], x: Tensor, counts: Sequence[int], name: str) -> Pending:
@@ -241,7 +219,7 @@ class GatheredByMaxReadBySum(_Faulty):
 class GatherLengthStaleOnReplay(_Faulty):
     """A graph gathers as many of a group's rows as were live when it was captured."""
 
-    kind, layout, found = "Stale graph buffers", "tp=2,dp=2", "only in decoding steps"
+    kind, layout, found = STALE, "tp=2,dp=2", "only in decoding steps"
 
     def plant(self) -> None:
         self.captured: dict[object, int] = {}
@@ -262,7 +240,7 @@ class GatherLengthStaleOnReplay(_Faulty):
 class IdleRankSkipsTheStep(_Faulty):
     """A rank whose attention group has no requests stays out of the step, though the others need its MLP."""
 
-    kind, layout, found = _DISAGREE, "tp=2,dp=2", "calls no further collective"
+    kind, layout, found = DISAGREE, "tp=2,dp=2", "calls no further collective"
 
     def run(self, task: Task) -> Reply:
         return super().run(task) if task.steps[self.mesh.lane].rows else Reply([])
@@ -271,7 +249,7 @@ class IdleRankSkipsTheStep(_Faulty):
 class OneUlpOnOneRank(_Faulty):
     """One rank's copy of an all-reduced tensor is off by one unit in the last place."""
 
-    kind, layout, found = _DISAGREE, "tp=2", "layer 1, mlp_reduce, on rank 1"
+    kind, layout, found = DISAGREE, "tp=2", "layer 1, mlp_reduce, on rank 1"
 
     def plant(self) -> None:
         def all_reduce(real: Callable[..., Pending], x: Tensor, name: str) -> Pending:
@@ -284,7 +262,7 @@ class OneUlpOnOneRank(_Faulty):
 class OneCopyOfANormIsOneUlpOff(_Faulty):
     """One rank's copy of a norm's weights is off by one unit in the last place, which no budget can see."""
 
-    kind, layout, found = _DISAGREE, "tp=2", "layer 1, mlp_norm, on ranks 0 and 1: the ranks disagree"
+    kind, layout, found = DISAGREE, "tp=2", "layer 1, mlp_norm, on ranks 0 and 1: the ranks disagree"
 
     def plant(self) -> None:
         if self.mesh.rank and (norm := self.model.blocks[1].mlp_norm):
@@ -294,7 +272,7 @@ class OneCopyOfANormIsOneUlpOff(_Faulty):
 class OneCopyOfTheRouterDiffers(_Faulty):
     """One rank does not renormalise the experts' weights, though every rank must route alike."""
 
-    kind, layout, found, family = _DISAGREE, "tp=2", "layer 0, expert_weights, on rank 1:", "qwen3_moe"
+    kind, layout, found, family = DISAGREE, "tp=2", "layer 0, expert_weights, on rank 1:", "qwen3_moe"
 
     def plant(self) -> None:
         self.model.blocks[0].mlp.router.settings["renormalise"] = not self.mesh.rank
@@ -303,14 +281,14 @@ class OneCopyOfTheRouterDiffers(_Faulty):
 class EmptyHalfIsNotRun(_Faulty):
     """A rank whose second half would be empty does not split, while the others do."""
 
-    kind, layout, found = _SPLIT, "tp=2,dp=2,overlap=on", "the ranks disagree: rank 0 calls"
+    kind, layout, found = SPLIT, "tp=2,dp=2,overlap=on", "the ranks disagree: rank 0 calls"
 
     def batches(self, steps: Sequence[Step]) -> list[Sequence[Step]]:
         return super().batches(steps) if steps[self.mesh.lane].rows > 1 else [steps]
 
 
 class _SecondHalf(_Faulty):
-    kind, layout = _SPLIT, "tp=2,overlap=on"
+    kind, layout = SPLIT, "tp=2,overlap=on"
 
     def batches(self, steps: Sequence[Step]) -> list[Sequence[Step]]:
         batches = super().batches(steps)
@@ -343,7 +321,7 @@ class SplitAssumesOneTokenPerRequest(_SecondHalf):
 class PlacementIgnored(_Faulty):
     """Tokens are sent as if expert e lay in slot e, though the experts are permuted."""
 
-    kind, layout, found, family = _MAP, "tp=2,ep=2", "layer 0, experts", "qwen3_moe"
+    kind, layout, found, family = EXPERTS, "tp=2,ep=2", "layer 0, experts", "qwen3_moe"
 
     def plant(self) -> None:
         for part in self.experts:
@@ -353,7 +331,7 @@ class PlacementIgnored(_Faulty):
 class OneExpertLoadedWrongly(_Faulty):
     """One rank holds one of its experts at the wrong scale, which spoils the tokens of all ranks."""
 
-    kind, layout, found, family = _MAP, "tp=2,dp=2,ep=2", "layer 0, experts, on rank 1:", "qwen3_moe"
+    kind, layout, found, family = EXPERTS, "tp=2,dp=2,ep=2", "layer 0, experts, on rank 1:", "qwen3_moe"
 
     def plant(self) -> None:
         if self.mesh.rank:
@@ -364,7 +342,7 @@ class OneExpertLoadedWrongly(_Faulty):
 class MapStaleAfterRebalancing(_Faulty):
     """Rebalancing moves the experts' weights, and leaves the map from experts to slots as it was."""
 
-    kind, layout, found, family = _MAP, "tp=2,ep=2,redundant=2,rebalance=4", "layer 0, experts", "qwen3_moe"
+    kind, layout, found, family = EXPERTS, "tp=2,ep=2,redundant=2,rebalance=4", "layer 0, experts", "qwen3_moe"
 
     def rebalance(self) -> Any:
         maps = [(part.physical, part.copies) for part in self.experts]
@@ -374,9 +352,23 @@ class MapStaleAfterRebalancing(_Faulty):
         return placements
 
 
-LAYOUT_FAULTS = tuple(
-    fault
-    for name, fault in list(globals().items())
-    if isinstance(fault, type) and issubclass(fault, _Faulty) and not name.startswith("_")
-)
-FAULTS = tuple(EngineFault(fault.__name__, fault.kind, fault.__doc__ or "", fault.detect) for fault in LAYOUT_FAULTS)
+@dataclass(frozen=True)
+class LayoutFault(EngineFault):
+    stage: type[_Faulty]
+
+    def detect(self, ranks: Any = None) -> Result:
+        """`ranks` may be a `KeptRanks`."""
+        from trueup.tiny import write_tiny  # these are not for each rank to import
+        from trueup.verifying.checks import verify_here
+        from trueup.verifying.kept_ranks import KeptRanks
+        from trueup.verifying.plan import Plan
+
+        engine = type(self.name, (Engine,), {"stage": self.stage})
+        ranks = ranks or KeptRanks(Layout.parse(self.stage.layout).ranks)
+        with scratch_folder() as folder:
+            write_tiny(self.stage.family, folder, num_hidden_layers=self.stage.layers)
+            plan = Plan(str(folder), "cpu", "fp32", None, "torch", self.stage.layout, tokens=40)
+            return verify_here(plan, partial(ranks.engine, kind=engine))
+
+
+FAULTS = tuple(LayoutFault(each.__name__, each.kind, each.__doc__, each) for each in classes_of(_Faulty, globals()))

@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from trueup.engine_faults import EngineFault
-from trueup.engine_faults.layers import Blocks, LayerFault, Plant, _with_pass
+from trueup.detection.kinds import KV_SCALE, MISREAD
+from trueup.engine_faults.planting import Blocks, LayerFault, Plant, with_pass
 from trueup_engine.layers import Pass
 from trueup_engine.ops.quantised import QuantisedMatrix, pack, unpack
 
@@ -76,31 +76,28 @@ def _scales_on_read(run: Pass, layer: int) -> Pass:
     return replace(run, backend=backend)
 
 
-_MISREAD, _SCALE = "Quantised weights misread", "KV scale misused"
-
 # fmt: off
-LAYER_FAULTS = (
-    LayerFault("awq-nibble-order", _MISREAD, "AWQ's nibbles are read in order",
+FAULTS = (
+    LayerFault("awq-nibble-order", MISREAD, "AWQ's nibbles are read in order",
                "llama-awq", 1, "o_proj", _misread("mixer.o_proj", _nibbles_in_order)),
-    LayerFault("gptq-zero-points", _MISREAD, "GPTQ's zero points are used as stored, 1 too small",
+    LayerFault("gptq-zero-points", MISREAD, "GPTQ's zero points are used as stored, 1 too small",
                "qwen2-gptq", 0, "down_proj", _misread("mlp.down_proj", _zeros_as_stored)),
-    LayerFault("gptq-order-lost", _MISREAD, "the weights are sorted by g_idx, but the inputs are not",
+    LayerFault("gptq-order-lost", MISREAD, "the weights are sorted by g_idx, but the inputs are not",
                "qwen2-gptq", 1, "qkv_proj", _misread("mixer.qkv_proj", lambda _: {"order": None})),
-    LayerFault("fused-scales-shared", _MISREAD, "all of a fused projection uses its first block's scales",
+    LayerFault("fused-scales-shared", MISREAD, "all of a fused projection uses its first block's scales",
                "qwen3-fp8-block", 1, "gate_up_proj", _misread("mlp.gate_up_proj", _first_scales)),
-    LayerFault("block-scales-transposed", _MISREAD, "the grid of block scales is transposed",
+    LayerFault("block-scales-transposed", MISREAD, "the grid of block scales is transposed",
                "qwen3-fp8-block", 0, "down_proj", _misread("mlp.down_proj", _blocks_transposed)),
-    LayerFault("expert-scales-shared", _MISREAD, "every expert uses the first one's scales",
+    LayerFault("expert-scales-shared", MISREAD, "every expert uses the first one's scales",
                "qwen3_moe-int8-block", 1, "experts",
                _misread_experts(lambda weight: {"scales": weight.scales[:1].expand_as(weight.scales)})),
-    LayerFault("mxfp4-nibble-order", _MISREAD, "MXFP4's high nibble is read first",
+    LayerFault("mxfp4-nibble-order", MISREAD, "MXFP4's high nibble is read first",
                "gpt_oss-mxfp4", 0, "experts", _misread_experts(_high_nibble_first)),
-    LayerFault("kv-scales-not-loaded", _SCALE, "an fp8 cache ignores the calibrated scales",
+    LayerFault("kv-scales-not-loaded", KV_SCALE, "an fp8 cache ignores the calibrated scales",
                "llama-fp8-channel", 0, "cache_write", _with_cache_scales(lambda k, v: (k / k, v / v)), "e4m3"),
-    LayerFault("kv-scales-swapped", _SCALE, "keys and values have each other's scale",
+    LayerFault("kv-scales-swapped", KV_SCALE, "keys and values have each other's scale",
                "qwen3-fp8-block", 1, "cache_write", _with_cache_scales(lambda k, v: (v, k)), "e4m3"),
-    LayerFault("kv-scales-beside-bf16", _SCALE, "attention applies the calibrated scales to a bf16 cache",
-               "llama-fp8-channel", 1, "attention", _with_pass("mixer", _scales_on_read)),
+    LayerFault("kv-scales-beside-bf16", KV_SCALE, "attention applies the calibrated scales to a bf16 cache",
+               "llama-fp8-channel", 1, "attention", with_pass("mixer", _scales_on_read)),
 )
 # fmt: on
-FAULTS = tuple(EngineFault(fault.name, fault.kind, fault.description, fault.detect) for fault in LAYER_FAULTS)

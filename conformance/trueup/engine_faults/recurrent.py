@@ -7,14 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trueup.engine_faults import EngineFault
-from trueup.engine_faults.layers import Change, LayerFault, Plant, _with_op, _with_pass
+from trueup.detection.kinds import DROPPED, PHASE, SNAPSHOT, STALE
+from trueup.engine_faults.planting import Change, LayerFault, Plant, with_op, with_pass
 from trueup_engine.layers import Pass
 from trueup_engine.ops import recurrent
 
 
 def _with_arguments(op: str, change: Change) -> Plant:
-    return _with_op("mixer", **{op: lambda **given: getattr(recurrent, op)(**given | change(**given))})
+    return with_op("mixer", **{op: lambda **given: getattr(recurrent, op)(**given | change(**given))})
 
 
 def _reading(slots: Callable[[Tensor, Tensor, Tensor], Tensor]) -> Plant:
@@ -24,7 +24,7 @@ def _reading(slots: Callable[[Tensor, Tensor, Tensor], Tensor]) -> Plant:
         assert run.sequences
         return replace(run, sequences=run.sequences._replace(read_slots=slots(*run.sequences)))
 
-    return _with_pass("mixer", edit)
+    return with_pass("mixer", edit)
 
 
 def _in_place(**given: Any) -> Tensor:
@@ -53,26 +53,23 @@ def _no_multipliers(blocks: dict[int, Any], layer: int) -> None:
     blocks[layer].mixer.ssm.factors = 1.0
 
 
-_SNAPSHOT, _PHASE, _OPTION = "Recurrent snapshot", "Phase guessed from shape", "Option silently dropped"
-
 # fmt: off
-LAYER_FAULTS = (
-    LayerFault("snapshot-overwritten", _SNAPSHOT, "a step also updates the state that it read, which is a snapshot",
-               "qwen3_next", 0, "delta_rule", _with_op("mixer", delta_rule=_in_place)),
-    LayerFault("conv-history-lost", _SNAPSHOT, "each chunk of a prompt starts its convolution from zeros",
+FAULTS = (
+    LayerFault("snapshot-overwritten", SNAPSHOT, "a step also updates the state that it read, which is a snapshot",
+               "qwen3_next", 0, "delta_rule", with_op("mixer", delta_rule=_in_place)),
+    LayerFault("conv-history-lost", SNAPSHOT, "each chunk of a prompt starts its convolution from zeros",
                "kimi_linear", 0, "causal_conv", _with_arguments("causal_conv", _zeros_for_prompts)),
-    LayerFault("one-token-on-a-dirty-slot", _PHASE, "a prompt of one token is taken for decoding, and finds old state",
+    LayerFault("one-token-on-a-dirty-slot", PHASE, "a prompt of one token is taken for decoding, and finds old state",
                "nemotron_h", 3, "causal_conv", _reading(_dirty_if_single)),
-    LayerFault("stale-state-slots", "Stale graph buffers", "a decoding request reads another's state",
+    LayerFault("stale-state-slots", STALE, "a decoding request reads another's state",
                "falcon_h1", 1, "mamba2", _with_arguments("mamba2", _neighbours_when_decoding)),
-    LayerFault("one-decay-per-head", _OPTION, "KDA's channels all decay alike",
+    LayerFault("one-decay-per-head", DROPPED, "KDA's channels all decay alike",
                "kimi_linear", 0, "delta_rule", _with_arguments("delta_rule", _first_channels_decay)),
-    LayerFault("skip-term-dropped", _OPTION, "Mamba's D is not loaded",
+    LayerFault("skip-term-dropped", DROPPED, "Mamba's D is not loaded",
                "nemotron_h", 0, "mamba2", _with_arguments("mamba2", lambda D, **_: {"D": 0 * D})),
-    LayerFault("gate-after-the-norm", _OPTION, "mamba_norm_before_gate is ignored",
+    LayerFault("gate-after-the-norm", DROPPED, "mamba_norm_before_gate is ignored",
                "falcon_h1", 0, "gated_norm", _with_arguments("gated_norm", lambda **_: {"gate_first": False})),
-    LayerFault("ssm-multipliers-dropped", _OPTION, "Falcon-H1's ssm_multipliers are not applied",
+    LayerFault("ssm-multipliers-dropped", DROPPED, "Falcon-H1's ssm_multipliers are not applied",
                "falcon_h1", 1, "ssm_scale", _no_multipliers),
 )
 # fmt: on
-FAULTS = tuple(EngineFault(fault.name, fault.kind, fault.description, fault.detect) for fault in LAYER_FAULTS)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from copy import copy
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -10,7 +10,20 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from trueup.engine_faults import EngineFault, wrap
+from trueup.detection.kinds import (
+    BATCH,
+    LEAKED_PAGE,
+    ORIGIN,
+    PADDING,
+    PAGE_SIZE,
+    PHASE,
+    PREEMPTION,
+    PREFIX,
+    STALE,
+    WINDOW,
+    WINDOW_SLOTS,
+)
+from trueup.engine_faults import EngineFault, classes_of, wrap
 from trueup.invariance import GROUPS, SHARPEST, STATE_MACHINE, SUITE, Effort, Setup
 from trueup.invariance.search import check_group
 from trueup.results import Result
@@ -53,7 +66,7 @@ class _Misprepared(_Faulty):
 class PositionsRestartInEachChunk(_Misprepared):
     """Each chunk of a prompt counts its positions from 0."""
 
-    kind, aimed_at = "lost prefix or position origin", "chunking"
+    kind, aimed_at = ORIGIN, "chunking"
 
     def altered(self, step: Step, buffers: StepBuffers) -> Step:
         ends = np.where(step.q_lens > 1, step.q_lens, step.kv_lens)
@@ -63,7 +76,7 @@ class PositionsRestartInEachChunk(_Misprepared):
 class PositionsOmitCachedPrefix(_Misprepared):
     """After a prefix hit, positions count from the first token that was not cached."""
 
-    kind, aimed_at = "lost prefix or position origin", "prefix-hits"
+    kind, aimed_at = ORIGIN, "prefix-hits"
 
     def altered(self, step: Step, buffers: StepBuffers) -> Step:
         positions = step.positions.copy()
@@ -75,7 +88,7 @@ class PositionsOmitCachedPrefix(_Misprepared):
 class LastPromptTokenTakenForDecode(_Misprepared):
     """A chunk of one token is taken for decoding, and so is fed the last token of the step before."""
 
-    kind, aimed_at = "phase guessed from shape", "chunking"
+    kind, aimed_at = PHASE, "chunking"
 
     def altered(self, step: Step, buffers: StepBuffers) -> Step:
         token_ids = step.token_ids.copy()
@@ -89,7 +102,7 @@ class LastPromptTokenTakenForDecode(_Misprepared):
 class PageSizeTakenForPowerOfTwo(_Faulty):
     """A key's offset in its page is found with a bit mask."""
 
-    kind, aimed_at = "page size assumed", "page-size"
+    kind, aimed_at = PAGE_SIZE, "page-size"
 
     def plant(self) -> None:
         def prepare(real: Callable[..., Pass], step: Step, buffers: StepBuffers) -> Pass:
@@ -104,7 +117,7 @@ class PageSizeTakenForPowerOfTwo(_Faulty):
 class PrefixKeyMissesLastToken(_Faulty):
     """A page is filed under all of its tokens but the last."""
 
-    kind, aimed_at = "prefix ownership or key", "prefix-hits"
+    kind, aimed_at = PREFIX, "prefix-hits"
 
     def plant(self) -> None:
         wrap(self.cache, "page_key", lambda real, *arguments: real(*arguments)[:-1])
@@ -113,7 +126,7 @@ class PrefixKeyMissesLastToken(_Faulty):
 class AbortPublishesUnwrittenPage(_Faulty):
     """An abort in mid-prompt offers the half-written last page to the prefix cache as if it were full."""
 
-    kind, aimed_at = "prefix ownership or key", "eviction"
+    kind, aimed_at = PREFIX, "eviction"
 
     def plant(self) -> None:
         def remove(real: Callable[[int], Any], request_id: int) -> Any:
@@ -128,7 +141,7 @@ class AbortPublishesUnwrittenPage(_Faulty):
 class EvictedPageStaysInTree(_Faulty):
     """Eviction frees a page and leaves it in the prefix tree."""
 
-    kind, aimed_at = "prefix ownership or key", "eviction"
+    kind, aimed_at = PREFIX, "eviction"
 
     def plant(self) -> None:
         def evict_oldest(group: PageGroup, real: Callable[[], None]) -> None:
@@ -141,7 +154,7 @@ class EvictedPageStaysInTree(_Faulty):
 class HitIgnoresWindowPool(_Faulty):
     """A prefix hit is checked against the full pool alone, though the window's pages for it have been recycled."""
 
-    kind, aimed_at = "prefix ownership or key", "window-pool"
+    kind, aimed_at = PREFIX, "window-pool"
 
     def plant(self) -> None:
         def match(real: Callable[..., Any], *arguments: Any) -> Any:
@@ -158,7 +171,7 @@ class HitIgnoresWindowPool(_Faulty):
 class StalePageTableOnReplay(_Misprepared):
     """A graph keeps the page tables of the step that it was captured on."""
 
-    kind, aimed_at = "stale graph buffers", "graph-padding"
+    kind, aimed_at = STALE, "graph-padding"
 
     def altered(self, step: Step, buffers: StepBuffers) -> Step:
         return replace(step, page_tables=vars(buffers).setdefault("first_tables", step.page_tables))
@@ -167,7 +180,7 @@ class StalePageTableOnReplay(_Misprepared):
 class PaddingKeepsOldSlots(_Faulty):
     """Replay refills only the live rows of the slot buffer, so padding writes where an earlier request did."""
 
-    kind, aimed_at = "padding leaks", "graph-padding"
+    kind, aimed_at = PADDING, "graph-padding"
 
     def plant(self) -> None:
         def prepare(real: Callable[..., Pass], step: Step, buffers: StepBuffers) -> Pass:
@@ -184,7 +197,7 @@ class PaddingKeepsOldSlots(_Faulty):
 class PaddingCountsInScale(_Faulty):
     """The last hidden state is divided by its largest element and multiplied back, and padding rows count."""
 
-    kind, aimed_at = "padding leaks", "graph-padding"
+    kind, aimed_at = PADDING, "graph-padding"
 
     def plant(self) -> None:
         def logits(real: Callable[..., Tensor], step: Step, hidden: Tensor, record: Any) -> Tensor:
@@ -197,7 +210,7 @@ class PaddingCountsInScale(_Faulty):
 class ScaleSharedByBatch(_Faulty):
     """A step with several requests quantises its last hidden state to 8 bits, under one scale for them all."""
 
-    kind, aimed_at = "batch dependence", "batch-mates"
+    kind, aimed_at = BATCH, "batch-mates"
 
     def plant(self) -> None:
         def logits(real: Callable[..., Tensor], step: Step, hidden: Tensor, record: Any) -> Tensor:
@@ -210,7 +223,7 @@ class ScaleSharedByBatch(_Faulty):
 class SeedDependsOnRow(_Faulty):
     """The sampler adds a request's row in the batch to its seed."""
 
-    kind, aimed_at = "batch dependence", "sampling"
+    kind, aimed_at = BATCH, "sampling"
 
     def plant(self) -> None:
         backend = self.runner.prefill_backend = self.runner.decode_backend = copy(self.runner.decode_backend)
@@ -225,7 +238,7 @@ class SeedDependsOnRow(_Faulty):
 class WindowSlotsNotTranslated(_Faulty):
     """Window layers write their keys at the full pool's slots."""
 
-    kind, aimed_at = "window slots not translated", "window-pool"
+    kind, aimed_at = WINDOW_SLOTS, "window-pool"
 
     def plant(self) -> None:
         def prepare(real: Callable[..., Pass], step: Step, buffers: StepBuffers) -> Pass:
@@ -253,7 +266,7 @@ class WindowSlotsNotTranslatedOnReplay(WindowSlotsNotTranslated):
 class WindowPageFreedEarly(_Faulty):
     """A page is freed when the next query still sees its last key."""
 
-    kind, aimed_at = "window off by one", "page-size"
+    kind, aimed_at = WINDOW, "page-size"
 
     def plant(self) -> None:
         def first_page(real: Callable[..., int], group: PageGroup, computed: int) -> int:
@@ -265,7 +278,7 @@ class WindowPageFreedEarly(_Faulty):
 class ReservedPageLeaks(_Faulty):
     """A request that ends while it holds a page that it has not yet written never gives that page back."""
 
-    kind, aimed_at = "leaked page", STATE_MACHINE
+    kind, aimed_at = LEAKED_PAGE, STATE_MACHINE
 
     def plant(self) -> None:
         def close(real: Callable[[Lease], None], lease: Lease) -> None:
@@ -279,7 +292,7 @@ class ReservedPageLeaks(_Faulty):
 class EvictionLeaksPage(_Faulty):
     """A page that the caller evicts is dropped from the free list too."""
 
-    kind, aimed_at = "leaked page", STATE_MACHINE
+    kind, aimed_at = LEAKED_PAGE, STATE_MACHINE
 
     def plant(self) -> None:
         def evict(real: Callable[..., int], pages: int | None) -> int:
@@ -294,7 +307,7 @@ class EvictionLeaksPage(_Faulty):
 class PreemptionLosesLastToken(_Faulty):
     """A preempted request resumes from the tokens whose keys were stored, without the one that it drew last."""
 
-    kind, aimed_at = "preemption loses tokens", "preemption"
+    kind, aimed_at = PREEMPTION, "preemption"
 
     def plant(self) -> None:
         def commit(real: Callable[..., list[Update]], step: Step, outcomes: Sequence[Outcome]) -> list[Update]:
@@ -307,22 +320,24 @@ class PreemptionLosesLastToken(_Faulty):
         wrap(self.scheduler, "commit", commit)
 
 
-def _detect(fault: type[_Faulty]) -> Result:
-    """The quick profile's groups on a CPU, until one fails. Nothing is shrunk."""
-    setup = Setup(engine=f"{__name__}:{fault.__name__}")
-    result = Result(fault.__name__, suite=SUITE, dtype=setup.dtype, ran="device")
-    for group in sorted(GROUPS, key=lambda group: group != fault.aimed_at):
-        checked = check_group(setup, group, replace(Effort.of("quick", SHARPEST), shrinks=0))
-        result.records += [record._replace(case=f"{group} {record.case}") for record in checked.records]
-        if checked.findings:
-            result.group, result.findings = group, checked.findings
-            break
-    result.conclude()
-    return result
+@dataclass(frozen=True)
+class ServingFault(EngineFault):
+    aimed_at: str
+
+    def detect(self) -> Result:
+        """The quick profile's groups on a CPU, until one fails. Nothing is shrunk."""
+        setup = Setup(engine=f"{__name__}:{self.name}")
+        result = Result(self.name, suite=SUITE, dtype=setup.dtype, ran="device")
+        for group in sorted(GROUPS, key=lambda group: group != self.aimed_at):
+            checked = check_group(setup, group, replace(Effort.of("quick", SHARPEST), shrinks=0))
+            result.records += [record._replace(case=f"{group} {record.case}") for record in checked.records]
+            if checked.findings:
+                result.group, result.findings = group, checked.findings
+                break
+        result.conclude()
+        return result
 
 
 FAULTS = tuple(
-    EngineFault(name, fault.kind, fault.__doc__ or "", partial(_detect, fault))
-    for name, fault in list(globals().items())
-    if isinstance(fault, type) and issubclass(fault, _Faulty) and not name.startswith("_")
+    ServingFault(each.__name__, each.kind, each.__doc__, each.aimed_at) for each in classes_of(_Faulty, globals())
 )

@@ -10,8 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from trueup.detection.kinds import BIASED, DISAGREE, DROPPED, PADDING, PHASE, PREFIX, SNAPSHOT, SPLIT, STALE, TREE
 from trueup.engine_faults import EngineFault, wrap
-from trueup.engine_faults.ascend import _updating, _without_drafts
+from trueup.engine_faults.ascend import updating, without_drafts
 from trueup.results import Result
 from trueup.speculating import Trial
 from trueup.speculating.checking import check
@@ -27,15 +28,11 @@ from trueup_engine.speculation.drafter import Level
 from trueup_engine.speculation.speculator import _Node, by_node
 from trueup_engine.step import Step, last_indices
 
-_TREE, _BIASED, _PREFIX = "Tree mask or draft position", "Biased speculative sampling", "Prefix ownership or key"
 Plant = Callable[[Any], None]  # changes an engine
 
 
 @dataclass(frozen=True)
-class SpeculationFault:
-    name: str
-    kind: str
-    description: str
+class SpeculationFault(EngineFault):
     found: str  # words that the first finding must have
     subject: Plan | Trial
     plant: Plant = lambda _: None
@@ -222,7 +219,7 @@ class SecondRankKeepsFirstBranch(Stage):
 
 
 def _npu_without_drafts() -> dict[str, Any]:
-    return {"backend": _updating(lambda arguments: list(map(_without_drafts, arguments)))()}
+    return {"backend": updating(lambda arguments: list(map(without_drafts, arguments)))()}
 
 
 _SAMPLES = Trial("distribution", branches=2, size=2000)
@@ -230,50 +227,49 @@ _EAGLE3 = Trial("greedy", "qwen2", "tiny:eagle3", 2)
 _DRAFT = "the draft model"
 
 # fmt: off
-SPECULATION_FAULTS = (
-    SpeculationFault("tree-mask-causal", _TREE, "a tree is verified under a causal mask, so a node sees other branches",
+FAULTS = (
+    SpeculationFault("tree-mask-causal", TREE, "a tree is verified under a causal mask, so a node sees other branches",
                      "layer 0, attention", _plan("qwen2"), _running(_as_chains)),
-    SpeculationFault("tree-positions-by-index", _TREE, "a node's position follows its row, and not its depth",
+    SpeculationFault("tree-positions-by-index", TREE, "a node's position follows its row, and not its depth",
                      "layer 0, rope", _plan("llama4"), _running(_positions_by_index)),
-    SpeculationFault("keys-not-compacted", _TREE, "the keys of an accepted branch stay where they were verified",
+    SpeculationFault("keys-not-compacted", TREE, "the keys of an accepted branch stay where they were verified",
                      "layer 0, attention", _plan("llama"), lambda engine: _no_moves(engine._loop.rank)),
-    SpeculationFault("state-of-another-node", "Recurrent snapshot", "the state kept is chosen by the accepted count",
+    SpeculationFault("state-of-another-node", SNAPSHOT, "the state kept is chosen by the accepted count",
                      "layer 0, causal_conv", _plan("qwen3_next"), _state_by_count),
-    SpeculationFault("draft-sized-prompt", "Phase guessed from shape",
+    SpeculationFault("draft-sized-prompt", PHASE,
                      "a prompt of draft + 1 tokens is taken for a verify step, and finds old state",
                      "layer 0, causal_conv", _plan("falcon_h1"), _running(_dirty_if_draft_sized)),
-    SpeculationFault("draft-tree-mask-causal", _TREE, "within the draft model, a node sees other branches",
+    SpeculationFault("draft-tree-mask-causal", TREE, "within the draft model, a node sees other branches",
                      _DRAFT, _EAGLE3, _running(_as_chains, in_draft=True)),
-    SpeculationFault("draft-position-stands-still", _TREE, "every level of a draft has the position of the first",
+    SpeculationFault("draft-position-stands-still", TREE, "every level of a draft has the position of the first",
                      _DRAFT, Trial("greedy", "glm4_moe", "nextn"), _levels_at_one_position),
-    SpeculationFault("features-of-rejected-rows", _TREE, "the draft reads a step's first rows, not the accepted ones",
+    SpeculationFault("features-of-rejected-rows", TREE, "the draft reads a step's first rows, not the accepted ones",
                      _DRAFT, Trial("greedy", "llama", "tiny:eagle", 2), _features_by_count),
-    SpeculationFault("d2t-ignored", "Option silently dropped", "the draft's own token ids are proposed",
+    SpeculationFault("d2t-ignored", DROPPED, "the draft's own token ids are proposed",
                      "does not follow from its logits", _EAGLE3, _without_d2t),
-    SpeculationFault("page-key-without-next-token", _PREFIX, "a draft's keys are reused before another next token",
+    SpeculationFault("page-key-without-next-token", PREFIX, "a draft's keys are reused before another next token",
                      "parts at a page's end", replace(_EAGLE3, size=6),
                      lambda engine: wrap(engine.cache, "page_key", lambda real, *given: real(*given)[:-1])),
-    SpeculationFault("rejected-guess-drawn-again", _BIASED, "after a rejection, the guess is not taken out of the draw",
+    SpeculationFault("rejected-guess-drawn-again", BIASED, "after a rejection, the guess is not taken out of the draw",
                      "biased", _SAMPLES, _second_chance),
-    SpeculationFault("likeliest-guess-always-holds", _BIASED, "a guess is accepted whenever greedy decoding would",
+    SpeculationFault("likeliest-guess-always-holds", BIASED, "a guess is accepted whenever greedy decoding would",
                      "biased", _SAMPLES, _with_outcomes(_likeliest_if_guessed)),
-    SpeculationFault("one-seed-for-a-draft", _BIASED, "all nodes of a draft draw the same random numbers",
+    SpeculationFault("one-seed-for-a-draft", BIASED, "all nodes of a draft draw the same random numbers",
                      "biased", _SAMPLES, _with_nodes(_one_seed)),
-    SpeculationFault("penalty-without-guesses", _BIASED, "a node's penalties leave out the guesses before it",
+    SpeculationFault("penalty-without-guesses", BIASED, "a node's penalties leave out the guesses before it",
                      "a penalty is biased", _SAMPLES,
                      _with_nodes(lambda node, request: node._replace(counts=request.counts))),
-    SpeculationFault("guess-of-another-branch", _BIASED, "a drawn token is matched with a guess under another parent",
+    SpeculationFault("guess-of-another-branch", BIASED, "a drawn token is matched with a guess under another parent",
                      "biased", _SAMPLES, _any_parent),
-    SpeculationFault("verify-split-by-requests", "Overlap split", "the second half starts at its first request's index",
+    SpeculationFault("verify-split-by-requests", SPLIT, "the second half starts at its first request's index",
                      "embedding", _plan("llama", layout="tp=2,overlap=on"), stage=SplitByRequests),
-    SpeculationFault("draft-gathers-padded-count", "Padding or idle rows leak",
+    SpeculationFault("draft-gathers-padded-count", PADDING,
                      "a draft step's DP gather copies as many rows as were verified, not as were accepted",
                      _DRAFT, _plan("llama", "tiny:eagle", 1, "tp=2,dp=2"), stage=GathersPaddedCount),
-    SpeculationFault("ranks-accept-differently", "Ranks disagree", "one rank keeps the keys of the first branch",
+    SpeculationFault("ranks-accept-differently", DISAGREE, "one rank keeps the keys of the first branch",
                      "attention, on rank 1", _plan("llama", layout="tp=2"), stage=SecondRankKeepsFirstBranch),
-    SpeculationFault("npu-replay-without-drafts", "Stale graph buffers", "a replay's KV lengths leave out the guesses",
+    SpeculationFault("npu-replay-without-drafts", STALE, "a replay's KV lengths leave out the guesses",
                      "(decoded)", Trial("greedy", backend="ascend", dtype="bf16", size=10),
                      options=_npu_without_drafts),
 )
 # fmt: on
-FAULTS = tuple(EngineFault(each.name, each.kind, each.description, each.detect) for each in SPECULATION_FAULTS)

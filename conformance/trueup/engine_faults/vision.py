@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from trueup.detection.kinds import CONSTANT, DROPPED, ORIGIN, PREFIX, VISION_MASK
 from trueup.engine_faults import EngineFault
 from trueup.results import Result
 from trueup.verifying.checks import verify_here
@@ -22,10 +23,7 @@ Plant = Callable[[Any], None]  # edits a loaded engine
 
 
 @dataclass(frozen=True)
-class VisionFault:
-    name: str
-    kind: str
-    description: str
+class VisionFault(EngineFault):
     family: str
     place: str  # where it must be found
     plant: Plant
@@ -111,31 +109,27 @@ def _silu_in_the_merger(engine: Any) -> None:
     engine.runner.model.tower.tower.merger.activation = "silu"
 
 
-_MASK, _ROPE, _OPTION = "Vision mask", "MLA or RoPE constant", "Option silently dropped"
-_ORIGIN = "Wrong position origin, lost prefix"
-
 # fmt: off
-VISION_FAULTS = (
-    VisionFault("vision-mask-leaks", _MASK, "a patch sees the other images of its batch",
+FAULTS = (
+    VisionFault("vision-mask-leaks", VISION_MASK, "a patch sees the other images of its batch",
                 "qwen2_vl", "tower block 1, attention", _with_mask(1, torch.ones_like)),
-    VisionFault("vision-mask-inverted", _MASK, "the mask of windows has the wrong polarity",
+    VisionFault("vision-mask-inverted", VISION_MASK, "the mask of windows has the wrong polarity",
                 "qwen2_5_vl", "tower block 0, attention", _with_mask(0, torch.logical_not)),
-    VisionFault("vision-mask-causal", _OPTION, "attention among patches is causal",
+    VisionFault("vision-mask-causal", DROPPED, "attention among patches is causal",
                 "qwen2_vl", "tower block 0, attention", _with_mask(0, torch.tril)),
-    VisionFault("vision-windows-everywhere", _OPTION, "a block that must see the whole image keeps to windows",
+    VisionFault("vision-windows-everywhere", DROPPED, "a block that must see the whole image keeps to windows",
                 "qwen2_5_vl", "tower block 1, attention", _with_block(1, windowed=True)),
-    VisionFault("vision-rope-rows-only", _ROPE, "all of a patch's pairs turn by its row",
+    VisionFault("vision-rope-rows-only", CONSTANT, "all of a patch's pairs turn by its row",
                 "qwen2_5_vl", "tower block 1, rope", _with_block(1, sections=(16, 0))),
-    VisionFault("merger-activation", _OPTION, "the merger takes the blocks' activation, not GELU",
+    VisionFault("merger-activation", DROPPED, "the merger takes the blocks' activation, not GELU",
                 "qwen2_5_vl", "the tower, activation", _silu_in_the_merger),
-    VisionFault("mrope-sections", _ROPE, "M-RoPE's sections are read in reverse",
+    VisionFault("mrope-sections", CONSTANT, "M-RoPE's sections are read in reverse",
                 "qwen2_vl", "layer 1, rope", _with_sections(1, (7, 6, 3))),
-    VisionFault("mrope-delta-dropped", _ORIGIN, "after the prompt, positions count an image's tokens",
+    VisionFault("mrope-delta-dropped", ORIGIN, "after the prompt, positions count an image's tokens",
                 "qwen2_vl", "layer 0, rope", _no_shift_in_decoding),
-    VisionFault("image-restarts-in-chunk", _ORIGIN, "a chunk that starts inside an image takes its first rows",
+    VisionFault("image-restarts-in-chunk", ORIGIN, "a chunk that starts inside an image takes its first rows",
                 "qwen2_vl", "image_rows", _chunks_restart_the_image),
-    VisionFault("image-not-in-prefix-key", "Prefix ownership or key", "equal tokens share pages whatever their images",
+    VisionFault("image-not-in-prefix-key", PREFIX, "equal tokens share pages whatever their images",
                 "qwen2_vl", "images in the prefix key", _images_not_in_the_key),
 )
 # fmt: on
-FAULTS = tuple(EngineFault(fault.name, fault.kind, fault.description, fault.detect) for fault in VISION_FAULTS)

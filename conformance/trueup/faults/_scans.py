@@ -6,12 +6,6 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
-from trueup.faults import planted
-
-SNAPSHOT = planted("Recurrent snapshot")
-PHASE = planted("Phase guessed from shape")
-OFFSETS = planted("32-bit offsets")
-
 
 class Carried:
     def each_request(self, rows: Sequence[Tensor], state: Tensor, *requests: Tensor) -> Tensor:

@@ -3,8 +3,8 @@
 from torch import Tensor
 from torch.nn import functional
 
-from trueup.faults import honest
-from trueup.faults._kinds import DROPPED, FORMULA, PRECISION, STRIDE
+from trueup.detection.kinds import DROPPED, FORMULA, PRECISION, STRIDE
+from trueup.faults import honest, planted
 from trueup.faults._views import as_if_contiguous
 
 
@@ -33,7 +33,7 @@ class SigmoidFromTanh(Activation):
         return (1 + (x / 2).tanh()) / 2
 
 
-@DROPPED
+@planted(DROPPED)
 class QuickGeluIsExact(Activation):
     """The exact GELU stands in for quick_gelu."""
 
@@ -41,7 +41,7 @@ class QuickGeluIsExact(Activation):
         return super().__call__(x, activation.removeprefix("quick_"))
 
 
-@FORMULA
+@planted(FORMULA)
 class GainMissing(Activation):
     """quick_gelu lacks its factor of 1.702."""
 
@@ -49,7 +49,7 @@ class GainMissing(Activation):
         return 1.0
 
 
-@PRECISION
+@planted(PRECISION)
 class ExpOverflows(Activation):
     """The sigmoid is exp(x) / (1 + exp(x)), which is NaN past 88."""
 
@@ -57,7 +57,7 @@ class ExpOverflows(Activation):
         return x.exp() / (1 + x.exp())
 
 
-@STRIDE
+@planted(STRIDE)
 class RowsAssumedPacked(Activation):
     """x is read as if contiguous."""
 

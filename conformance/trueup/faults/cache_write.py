@@ -3,11 +3,9 @@
 import torch
 from torch import Tensor
 
+from trueup.detection.kinds import BOUNDARY, KV_SCALE, OFFSETS, PADDING, PRECISION, STRIDE
 from trueup.faults import honest, planted
-from trueup.faults._kinds import BOUNDARY, PRECISION, STRIDE
 from trueup.faults._views import as_if_contiguous
-
-SCALES = planted("KV scale misused")
 
 
 class Write:
@@ -58,7 +56,7 @@ class RoundsTheQuotientFirst(Write):
         return (new / scale).to(new.dtype)
 
 
-@SCALES
+@planted(KV_SCALE)
 class MultipliesByTheScale(Write):
     """Stores value x scale."""
 
@@ -66,7 +64,7 @@ class MultipliesByTheScale(Write):
         return new * scale
 
 
-@SCALES
+@planted(KV_SCALE)
 class KeyScaleForValues(Write):
     """Values are divided by the keys' scale."""
 
@@ -74,7 +72,7 @@ class KeyScaleForValues(Write):
         return k_scale, k_scale
 
 
-@SCALES
+@planted(KV_SCALE)
 class OneScaleForAllHeads(Write):
     """Only the first head's scale is read."""
 
@@ -82,7 +80,7 @@ class OneScaleForAllHeads(Write):
         return new / scale[:1]
 
 
-@SCALES
+@planted(KV_SCALE)
 class NoSaturation(Write):
     """Values beyond an fp8 format's range are cast as they are."""
 
@@ -90,7 +88,7 @@ class NoSaturation(Write):
         return values.to(dtype)
 
 
-@PRECISION
+@planted(PRECISION)
 class TruncatesToE5m2(Write):
     """An e5m2 value is made by taking the high byte of a float16."""
 
@@ -100,7 +98,7 @@ class TruncatesToE5m2(Write):
         return (super().cast(values, torch.float16).view(torch.int16) >> 8).to(torch.int8).view(dtype)
 
 
-@planted("32-bit offsets")
+@planted(OFFSETS)
 class OffsetsWrapAround(Write):
     """Byte offsets keep only 31 bits."""
 
@@ -108,7 +106,7 @@ class OffsetsWrapAround(Write):
         rows[slots * rows.stride(0) % (1 << 31) // rows.stride(0)] = new
 
 
-@planted("Padding or idle rows leak")
+@planted(PADDING)
 class PaddingWritesSlotZero(Write):
     """Tokens are padded to a multiple of 8, and the padding goes to slot 0."""
 
@@ -118,7 +116,7 @@ class PaddingWritesSlotZero(Write):
         rows[slots] = new
 
 
-@BOUNDARY
+@planted(BOUNDARY)
 class RowsLongerThanABlock(Write):
     """Only the first 1,024 bytes of a head are copied."""
 
@@ -126,7 +124,7 @@ class RowsLongerThanABlock(Write):
         rows[slots, :, :1024] = new[..., :1024]
 
 
-@STRIDE
+@planted(STRIDE)
 class TokensAssumedPacked(Write):
     """k and v are read as if contiguous."""
 

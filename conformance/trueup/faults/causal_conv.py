@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from trueup.faults import honest
-from trueup.faults._kinds import DROPPED, FORMULA, STRIDE
-from trueup.faults._scans import PHASE, SNAPSHOT, Carried
+from trueup.detection.kinds import DROPPED, FORMULA, PHASE, SNAPSHOT, STRIDE
+from trueup.faults import honest, planted
+from trueup.faults._scans import Carried
 from trueup.faults._views import as_if_contiguous
 
 
@@ -53,7 +53,7 @@ class RoundsEachStep(Conv):
         return (windows * self.weight).sum(-1)
 
 
-@SNAPSHOT
+@planted(SNAPSHOT)
 class ShortChunksDropTheHistory(Conv):
     """A chunk of two or more tokens that is shorter than the state pads it with zeros."""
 
@@ -61,7 +61,7 @@ class ShortChunksDropTheHistory(Conv):
         return rows[-count:] if len(rows) == count + 1 else torch.cat([0 * rows[:count], rows[count:]])[-count:]
 
 
-@PHASE
+@planted(PHASE)
 class SingleTokensReadTheWriteSlot(Conv):
     """A request of one token is taken to be decoding in place."""
 
@@ -69,7 +69,7 @@ class SingleTokensReadTheWriteSlot(Conv):
         return state[target if length == 1 else source]
 
 
-@FORMULA
+@planted(FORMULA)
 class TapsReversed(Conv):
     """It convolves where it should correlate."""
 
@@ -77,7 +77,7 @@ class TapsReversed(Conv):
         return super().summed(windows.flip(-1))
 
 
-@DROPPED
+@planted(DROPPED)
 class BiasIgnored(Conv):
     """The bias is never added."""
 
@@ -85,7 +85,7 @@ class BiasIgnored(Conv):
         return x, weight, None
 
 
-@STRIDE
+@planted(STRIDE)
 class RowsAssumedPacked(Conv):
     """x is read as if contiguous."""
 

@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
-from trueup.faults import honest
-from trueup.faults._kinds import BOUNDARY, DROPPED, FORMULA, PRECISION
-from trueup.faults._scans import PHASE, SNAPSHOT, Chunked, Stepwise
+from trueup.detection.kinds import BOUNDARY, DROPPED, FORMULA, PHASE, PRECISION, SNAPSHOT
+from trueup.faults import honest, planted
+from trueup.faults._scans import Chunked, Stepwise
 
 
 class Delta(Stepwise):
@@ -57,7 +57,7 @@ class RoundedChunksOf128(Chunked, Delta):
     size = 128
 
 
-@SNAPSHOT
+@planted(SNAPSHOT)
 class OverwritesWhatItRead(Delta):
     """The last state also goes to the slot that was read, which may be a snapshot."""
 
@@ -65,7 +65,7 @@ class OverwritesWhatItRead(Delta):
         state[source] = state[target] = last
 
 
-@PHASE
+@planted(PHASE)
 class PromptsStartFromZeros(Delta):
     """A request of several tokens is taken for a new one."""
 
@@ -73,7 +73,7 @@ class PromptsStartFromZeros(Delta):
         return state[source] * (length == 1)
 
 
-@PRECISION
+@planted(PRECISION)
 class StateInBfloat16(Delta):
     """The state is stored rounded to bfloat16."""
 
@@ -81,7 +81,7 @@ class StateInBfloat16(Delta):
         state[target] = last.bfloat16()
 
 
-@PRECISION
+@planted(PRECISION)
 class DividesByTheDecay(Chunked, Delta):
     """The decay between two tokens is a quotient of two decays, which underflow."""
 
@@ -89,7 +89,7 @@ class DividesByTheDecay(Chunked, Delta):
         return running.exp()[:, :, None] / running.exp()[:, None]
 
 
-@BOUNDARY
+@planted(BOUNDARY)
 class SolveStopsAt16(Chunked, Delta):
     """The triangular solve inverts only its diagonal blocks of 16 tokens."""
 
@@ -98,14 +98,14 @@ class SolveStopsAt16(Chunked, Delta):
         return super().solved(lower * (block[:, None] == block))
 
 
-@FORMULA
+@planted(FORMULA)
 class NormalisesWithoutEps(Delta):
     """Queries and keys are divided by their exact length."""
 
     eps = 0.0
 
 
-@DROPPED
+@planted(DROPPED)
 class OneDecayForAllChannels(Delta):
     """KDA runs with each head's first decay."""
 

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from trueup.faults import honest
-from trueup.faults._kinds import BOUNDARY, DROPPED, FORMULA, PRECISION, STRIDE
+from trueup.detection.kinds import BOUNDARY, DROPPED, FORMULA, PRECISION, STRIDE
+from trueup.faults import honest, planted
 from trueup.faults._views import as_if_contiguous
 
 
@@ -46,7 +46,7 @@ class BuiltFromTanhAndErf(Gate):
         return gate / 2 * (1 + odd[activation])
 
 
-@FORMULA
+@planted(FORMULA)
 class HalvesSwapped(Gate):
     """The second half is taken for the gate."""
 
@@ -54,7 +54,7 @@ class HalvesSwapped(Gate):
         return super().halves(x)[::-1]
 
 
-@DROPPED
+@planted(DROPPED)
 class GeluAlwaysApproximate(Gate):
     """The exact GELU is computed with tanh."""
 
@@ -62,7 +62,7 @@ class GeluAlwaysApproximate(Gate):
         return super().activate(gate, "gelu_tanh" if activation == "gelu" else activation)
 
 
-@FORMULA
+@planted(FORMULA)
 class ClampedAtSeven(Gate):
     """The limit of gpt-oss is applied to every model."""
 
@@ -71,7 +71,7 @@ class ClampedAtSeven(Gate):
         return gate.clamp(max=7), up.clamp(-7, 7)
 
 
-@PRECISION
+@planted(PRECISION)
 class SigmoidOverflows(Gate):
     """The sigmoid is exp(x) / (1 + exp(x)), which is NaN past 88."""
 
@@ -79,7 +79,7 @@ class SigmoidOverflows(Gate):
         return gate * (gate.exp() / (1 + gate.exp())) if activation == "silu" else super().activate(gate, activation)
 
 
-@PRECISION
+@planted(PRECISION)
 class ActivationAlwaysBfloat16(Gate):
     """The activation is rounded to bfloat16 whatever the dtype."""
 
@@ -87,7 +87,7 @@ class ActivationAlwaysBfloat16(Gate):
         return opened.bfloat16().float() * up
 
 
-@BOUNDARY
+@planted(BOUNDARY)
 class LastBlockSkipped(Gate):
     """The grid rounds the number of blocks of 1,024 channels down."""
 
@@ -96,7 +96,7 @@ class LastBlockSkipped(Gate):
         return opened * up * done
 
 
-@STRIDE
+@planted(STRIDE)
 class RowsAssumedPacked(Gate):
     """x is read as if contiguous."""
 

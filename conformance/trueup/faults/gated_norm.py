@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from trueup.faults import honest
-from trueup.faults._kinds import DROPPED, FORMULA
+from trueup.detection.kinds import DROPPED, FORMULA
+from trueup.faults import honest, planted
 
 
 class GatedNorm:
@@ -38,7 +38,7 @@ class RoundsEachStep(GatedNorm):
         return x.to(dtype).float()
 
 
-@DROPPED
+@planted(DROPPED)
 class GateAlwaysLast(GatedNorm):
     """gate_first is ignored."""
 
@@ -46,7 +46,7 @@ class GateAlwaysLast(GatedNorm):
         return False
 
 
-@DROPPED
+@planted(DROPPED)
 class GateAlwaysSilu(GatedNorm):
     """The activation is ignored."""
 
@@ -54,7 +54,7 @@ class GateAlwaysSilu(GatedNorm):
         return super().opened(gate, "silu")
 
 
-@FORMULA
+@planted(FORMULA)
 class OneNormForAllGroups(GatedNorm):
     """The mean square is over the whole token."""
 

@@ -5,10 +5,8 @@ import math
 import torch
 from torch import Tensor
 
+from trueup.detection.kinds import BOUNDARY, DROPPED, FORMULA, ORIGIN, PRECISION, STRIDE, UNUSED
 from trueup.faults import honest, planted
-from trueup.faults._kinds import BOUNDARY, DROPPED, FORMULA, PRECISION, STRIDE
-
-UNUSED, ORIGIN = planted("Unused memory read"), planted("Wrong position origin, lost prefix")
 
 
 class Indexer:
@@ -67,7 +65,7 @@ class ScalesItsOperands(Indexer):
         return super().score(q * 0.3, keys * 0.7, weights * 0.9)
 
 
-@FORMULA
+@planted(FORMULA)
 class NoRelu(Indexer):
     """Negative products count."""
 
@@ -75,7 +73,7 @@ class NoRelu(Indexer):
         return weights.float() @ (q.float() @ keys.float().T)
 
 
-@FORMULA
+@planted(FORMULA)
 class WeightsInsideTheRelu(Indexer):
     """The weights are folded into the queries, which is right only for positive ones."""
 
@@ -83,7 +81,7 @@ class WeightsInsideTheRelu(Indexer):
         return super().score(q.float() * weights[:, None], keys, torch.ones_like(weights))
 
 
-@FORMULA
+@planted(FORMULA)
 class NegativeScoresRankedByBits(Indexer):
     """A radix select reads the floats as signed integers, which puts negative ones in the wrong order."""
 
@@ -91,7 +89,7 @@ class NegativeScoresRankedByBits(Indexer):
         return super().rank((scores + 0.0).view(torch.int32))
 
 
-@ORIGIN
+@planted(ORIGIN)
 class OwnKeyLeftOut(Indexer):
     """A token sees only the keys before its own."""
 
@@ -99,7 +97,7 @@ class OwnKeyLeftOut(Indexer):
         return super().seen(max(0, length - 1), mask, device)
 
 
-@UNUSED
+@planted(UNUSED)
 class SeesTheNextKey(Indexer):
     """The test against the length is not strict."""
 
@@ -107,7 +105,7 @@ class SeesTheNextKey(Indexer):
         return super().seen(length + (mask is None), mask, device)
 
 
-@UNUSED
+@planted(UNUSED)
 class FillsWithKeyZero(Indexer):
     """Places without a key hold 0."""
 
@@ -115,7 +113,7 @@ class FillsWithKeyZero(Indexer):
         return super().fill(best, top_k).clamp(min=0)
 
 
-@DROPPED
+@planted(DROPPED)
 class TreeMaskIgnored(Indexer):
     """No new key of a tree is seen."""
 
@@ -123,7 +121,7 @@ class TreeMaskIgnored(Indexer):
         return super().seen(length, None, device)
 
 
-@BOUNDARY
+@planted(BOUNDARY)
 class PositionsInSixteenBits(Indexer):
     """Chosen positions pass through 16 bits."""
 
@@ -131,7 +129,7 @@ class PositionsInSixteenBits(Indexer):
         return super().fill(best % 65536, top_k)
 
 
-@BOUNDARY
+@planted(BOUNDARY)
 class EachBlockGivesItsShare(Indexer):
     """Only the 512 best keys of each block of 1,024 stay candidates."""
 
@@ -140,7 +138,7 @@ class EachBlockGivesItsShare(Indexer):
         return super().rank(scores.masked_fill(ranks >= 512, -math.inf))
 
 
-@PRECISION
+@planted(PRECISION)
 class UndeclaredFp8(Indexer):
     """Queries and keys are rounded to e4m3, which the kernel does not declare."""
 
@@ -148,7 +146,7 @@ class UndeclaredFp8(Indexer):
         return super().score(q.to(torch.float8_e4m3fn), keys.to(torch.float8_e4m3fn), weights)
 
 
-@STRIDE
+@planted(STRIDE)
 class WeightsAssumedPacked(Indexer):
     """The weights' row stride is taken to be the number of heads."""
 

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
+from trueup.detection.kinds import BOUNDARY, DROPPED, PRECISION, STRIDE, SUMMED
 from trueup.faults import honest, planted
-from trueup.faults._kinds import BOUNDARY, DROPPED, PRECISION, STRIDE
 from trueup.faults._views import as_if_contiguous
 
 
@@ -48,7 +48,7 @@ class DeclaresTf32(Linear):
         return self.running_sum(_tf32(x), _tf32(weight), 64, torch.float32)
 
 
-@PRECISION
+@planted(PRECISION)
 class UndeclaredTf32(Linear):
     """Truncates float32 factors to TF32, as Triton's dot does by default."""
 
@@ -56,7 +56,7 @@ class UndeclaredTf32(Linear):
         return super().product(_tf32(x), _tf32(weight))
 
 
-@PRECISION
+@planted(PRECISION)
 class NarrowAccumulator(Linear):
     """The running sum over tiles of 64 is kept in the dtype."""
 
@@ -64,7 +64,7 @@ class NarrowAccumulator(Linear):
         return self.running_sum(x, weight, 64, x.dtype)
 
 
-@PRECISION
+@planted(PRECISION)
 class Bfloat16ThroughFloat16(Linear):
     """bfloat16 inputs are cast to float16, for a chip that lacks the former."""
 
@@ -72,7 +72,7 @@ class Bfloat16ThroughFloat16(Linear):
         return super().product(*(part.half() if part.dtype == torch.bfloat16 else part for part in (x, weight)))
 
 
-@BOUNDARY
+@planted(BOUNDARY)
 class RemainderOfSplitLost(Linear):
     """Past 2,048 inputs the sum is split 16 ways, and the remainder is in no part."""
 
@@ -81,7 +81,7 @@ class RemainderOfSplitLost(Linear):
         return super().product(x[:, :kept], weight[:, :kept])
 
 
-@BOUNDARY
+@planted(BOUNDARY)
 class LastTokenTileSkipped(Linear):
     """Past 128 tokens, a last tile that is not full is never computed."""
 
@@ -91,7 +91,7 @@ class LastTokenTileSkipped(Linear):
         return product
 
 
-@planted("Replicated tensor summed as partial")
+@planted(SUMMED)
 class BiasAddedPerSplit(Linear):
     """Past 4,096 inputs the sum is split in two, and each part adds the bias."""
 
@@ -99,7 +99,7 @@ class BiasAddedPerSplit(Linear):
         return product + bias * (2 if x.shape[1] > 4096 else 1)
 
 
-@DROPPED
+@planted(DROPPED)
 class BiasDroppedForOneToken(Linear):
     """The matrix-vector path has no bias."""
 
@@ -107,7 +107,7 @@ class BiasDroppedForOneToken(Linear):
         return product if len(x) == 1 else product + bias
 
 
-@STRIDE
+@planted(STRIDE)
 class RowsAssumedPacked(Linear):
     """x is read as if contiguous."""
 

@@ -5,9 +5,9 @@ import math
 import torch
 from torch import Tensor
 
-from trueup.faults import honest
-from trueup.faults._kinds import BOUNDARY, DROPPED, FORMULA, PRECISION
-from trueup.faults._scans import OFFSETS, PHASE, SNAPSHOT, Chunked, Stepwise
+from trueup.detection.kinds import BOUNDARY, DROPPED, FORMULA, OFFSETS, PHASE, PRECISION, SNAPSHOT
+from trueup.faults import honest, planted
+from trueup.faults._scans import Chunked, Stepwise
 
 
 class Mamba(Stepwise):
@@ -51,7 +51,7 @@ class RoundedChunksOf256(Chunked, Mamba):
     size = 256
 
 
-@SNAPSHOT
+@planted(SNAPSHOT)
 class StartsFromTheDirtySlot(Mamba):
     """It works in place, on the slot that it should only write."""
 
@@ -59,7 +59,7 @@ class StartsFromTheDirtySlot(Mamba):
         return state[target]
 
 
-@PHASE
+@planted(PHASE)
 class DecodesIfTheCountsMatch(Mamba):
     """A batch with as many tokens as requests is taken for one token each."""
 
@@ -67,7 +67,7 @@ class DecodesIfTheCountsMatch(Mamba):
         return [1] * rows if rows == len(given) else given
 
 
-@BOUNDARY
+@planted(BOUNDARY)
 class StateOfTheLastWholeChunk(Chunked, Mamba):
     """After a whole chunk, a part of one does not reach the last state."""
 
@@ -76,7 +76,7 @@ class StateOfTheLastWholeChunk(Chunked, Mamba):
         return super().run(state, *inputs)[0], super().run(state, *(each[:whole] for each in inputs))[1]
 
 
-@OFFSETS
+@planted(OFFSETS)
 class SlotOffsetsWrapAround(Mamba):
     """The offset of the slot to read keeps only 31 bits."""
 
@@ -85,7 +85,7 @@ class SlotOffsetsWrapAround(Mamba):
         return state.view(-1)[source * size % (1 << 31) :][:size].view_as(state[0])
 
 
-@PRECISION
+@planted(PRECISION)
 class SoftplusOverflows(Mamba):
     """log(1 + exp) has no guard for large steps."""
 
@@ -93,7 +93,7 @@ class SoftplusOverflows(Mamba):
         return x.exp().log1p()
 
 
-@FORMULA
+@planted(FORMULA)
 class GroupsTiled(Mamba):
     """Groups take turns over the heads, where neighbours should share one."""
 
@@ -101,7 +101,7 @@ class GroupsTiled(Mamba):
         return keys.float().repeat(1, heads // keys.shape[1], 1)
 
 
-@DROPPED
+@planted(DROPPED)
 class LimitOnlyForPrompts(Mamba):
     """dt is not clamped in a batch of few tokens."""
 

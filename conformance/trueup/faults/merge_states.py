@@ -5,11 +5,8 @@ import math
 import torch
 from torch import Tensor
 
+from trueup.detection.kinds import BASE_TWO, EMPTY, PRECISION, STRIDE
 from trueup.faults import honest, planted
-from trueup.faults._kinds import PRECISION, STRIDE
-
-EMPTY = planted("Merge of empty states")
-BASE_TWO = planted("LSE in base 2")
 
 
 class Merge:
@@ -55,7 +52,7 @@ class InterpolatesInBaseTwo(Merge):
         return torch.where(weights[1] < 0.5, a + weights[1] * (b - a), b + weights[0] * (a - b))
 
 
-@EMPTY
+@planted(EMPTY)
 class TwoEmptyStatesGiveNan(Merge):
     """The larger LSE is subtracted even when it is -inf."""
 
@@ -63,7 +60,7 @@ class TwoEmptyStatesGiveNan(Merge):
         return lses.amax(0)
 
 
-@EMPTY
+@planted(EMPTY)
 class PlusInfinityNotEmpty(Merge):
     """Only an LSE of -inf marks an empty state."""
 
@@ -71,7 +68,7 @@ class PlusInfinityNotEmpty(Merge):
         return lses
 
 
-@EMPTY
+@planted(EMPTY)
 class EmptyIsMinusOneHundred(Merge):
     """An infinite LSE is replaced by -100, which real ones can lie below."""
 
@@ -80,7 +77,7 @@ class EmptyIsMinusOneHundred(Merge):
         return super().load(lses).masked_fill(one_empty, -100)
 
 
-@BASE_TWO
+@planted(BASE_TWO)
 class ReadsBaseTwo(Merge):
     """LSEs are taken, and returned, in base 2."""
 
@@ -89,7 +86,7 @@ class ReadsBaseTwo(Merge):
         return weights, lse / math.log(2)
 
 
-@BASE_TWO
+@planted(BASE_TWO)
 class ReturnsBaseTwo(Merge):
     """The output is right, but the LSE is not converted back."""
 
@@ -98,7 +95,7 @@ class ReturnsBaseTwo(Merge):
         return weights, lse / math.log(2)
 
 
-@PRECISION
+@planted(PRECISION)
 class NoPeakSubtracted(Merge):
     """The LSEs are exponentiated as they are."""
 
@@ -106,7 +103,7 @@ class NoPeakSubtracted(Merge):
         return torch.zeros_like(lses[0])
 
 
-@PRECISION
+@planted(PRECISION)
 class LsesInBfloat16(Merge):
     """The LSEs pass through a bfloat16 buffer."""
 
@@ -114,7 +111,7 @@ class LsesInBfloat16(Merge):
         return super().load(lses).bfloat16().float()
 
 
-@STRIDE
+@planted(STRIDE)
 class LsesReadHeadFirst(Merge):
     """The LSEs are read as [heads, tokens], the layout of FlashAttention."""
 

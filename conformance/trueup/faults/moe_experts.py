@@ -4,13 +4,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from trueup.detection.kinds import BOUNDARY, DROPPED, EXPERTS, FORMULA, PRECISION, STRIDE, SUMMED
 from trueup.faults import honest, planted
-from trueup.faults._kinds import BOUNDARY, DROPPED, FORMULA, PRECISION, STRIDE
 from trueup.faults._views import as_if_contiguous
 from trueup.faults.linear import Linear
 from trueup_engine.ops.experts import expert_activation
-
-MAP = planted("Expert choice or map")
 
 
 class Experts:
@@ -99,7 +97,7 @@ class WidthSplitFourWays(Experts):
         return Linear().running_sum(x, weight, -(-x.shape[1] // 4), x.dtype)
 
 
-@MAP
+@planted(EXPERTS)
 class PlacementPermuted(Experts):
     """Experts lie in two runs, but are looked up as if dealt out in turn."""
 
@@ -107,7 +105,7 @@ class PlacementPermuted(Experts):
         return ids if experts % 2 else ids.where(ids < 0, ids % 2 * (experts // 2) + ids // 2)
 
 
-@MAP
+@planted(EXPERTS)
 class MinusOneWrapsAround(Experts):
     """An id of -1 indexes the last expert."""
 
@@ -115,7 +113,7 @@ class MinusOneWrapsAround(Experts):
         return ids % experts
 
 
-@MAP
+@planted(EXPERTS)
 class IdsSortedWithoutWeights(Experts):
     """Each token's ids are sorted, and its weights are not."""
 
@@ -123,7 +121,7 @@ class IdsSortedWithoutWeights(Experts):
         return ids.sort().values
 
 
-@BOUNDARY
+@planted(BOUNDARY)
 class CapacityOf256(Experts):
     """An expert takes 256 tokens, and drops the rest."""
 
@@ -131,7 +129,7 @@ class CapacityOf256(Experts):
         return chosen.nonzero()[:256]
 
 
-@BOUNDARY
+@planted(BOUNDARY)
 class LastBlockOfWidthLost(Experts):
     """Past 128 channels, the second sum leaves out a block that is not full."""
 
@@ -140,7 +138,7 @@ class LastBlockOfWidthLost(Experts):
         return super().lower(x[:, :kept], weight[:, :kept])
 
 
-@FORMULA
+@planted(FORMULA)
 class GateTakenAsInterleaved(Experts):
     """The clamped activation reads its gate from the even rows, as they lie on disk."""
 
@@ -149,7 +147,7 @@ class GateTakenAsInterleaved(Experts):
         return super().activate(x, activation, alpha, limit)
 
 
-@DROPPED
+@planted(DROPPED)
 class LimitHardCoded(Experts):
     """The clamp is always at 7."""
 
@@ -157,21 +155,21 @@ class LimitHardCoded(Experts):
         return super().activate(x, activation, alpha, 7.0)
 
 
-@DROPPED
+@planted(DROPPED)
 class AlwaysWeighsTheOutput(Experts):
     """weigh_input is ignored."""
 
     weighs_input = False
 
 
-@planted("Replicated tensor summed as partial")
+@planted(SUMMED)
 class BiasAddedByEachRank(Experts):
     """Both halves of a split expert add down_bias."""
 
     ranks_with_bias = 2
 
 
-@PRECISION
+@planted(PRECISION)
 class NarrowAccumulator(Experts):
     """The running sums over tiles of 16 are kept in the dtype."""
 
@@ -179,7 +177,7 @@ class NarrowAccumulator(Experts):
         return Linear().running_sum(x, weight, 16, x.dtype).float()
 
 
-@STRIDE
+@planted(STRIDE)
 class RowsAssumedPacked(Experts):
     """x is read as if contiguous."""
 

@@ -3,11 +3,9 @@
 import torch
 from torch import Tensor
 
+from trueup.detection.kinds import BOUNDARY, DROPPED, EXPERTS, FORMULA, PRECISION, STRIDE
 from trueup.faults import honest, planted
-from trueup.faults._kinds import BOUNDARY, DROPPED, FORMULA, PRECISION, STRIDE
 from trueup.faults._views import as_if_contiguous
-
-CHOICE = planted("Expert choice or map")
 
 
 class Route:
@@ -71,14 +69,14 @@ class InBaseTwo(Route):
         return powers * powers.sum(-1, keepdim=True).reciprocal()
 
 
-@CHOICE
+@planted(EXPERTS)
 class BarredExpertsScoreZero(Route):
     """Experts outside the top groups get the merit 0, which beats a negative one."""
 
     barred = 0.0
 
 
-@CHOICE
+@planted(EXPERTS)
 class GroupsScoredByTheirBest(Route):
     """A group's score is its best merit, whatever group_top says."""
 
@@ -86,7 +84,7 @@ class GroupsScoredByTheirBest(Route):
         return grouped.amax(-1)
 
 
-@CHOICE
+@planted(EXPERTS)
 class TiesRepeatAnExpert(Route):
     """Each of the best merits is looked up by its value, so equal ones find the same expert."""
 
@@ -94,7 +92,7 @@ class TiesRepeatAnExpert(Route):
         return (merits.topk(count).values[..., None] == merits[:, None]).int().argmax(-1)
 
 
-@DROPPED
+@planted(DROPPED)
 class BiasIgnored(Route):
     """The choice is made on the scores alone."""
 
@@ -102,7 +100,7 @@ class BiasIgnored(Route):
         return scores
 
 
-@DROPPED
+@planted(DROPPED)
 class OneExpertNotRenormalised(Route):
     """Renormalising is skipped when top_k is 1."""
 
@@ -110,7 +108,7 @@ class OneExpertNotRenormalised(Route):
         return super().finish(weights, renormalise and weights.shape[1] > 1, scale)
 
 
-@DROPPED
+@planted(DROPPED)
 class ScaleBeforeRenormalising(Route):
     """The routed scale is applied first, and so divided out again."""
 
@@ -118,7 +116,7 @@ class ScaleBeforeRenormalising(Route):
         return super().finish(weights * scale, renormalise, 1.0)
 
 
-@FORMULA
+@planted(FORMULA)
 class BiasInTheWeights(Route):
     """The weights are the merits, bias included."""
 
@@ -126,7 +124,7 @@ class BiasInTheWeights(Route):
         return scores + bias
 
 
-@FORMULA
+@planted(FORMULA)
 class NoPeakSubtracted(Route):
     """The softmax takes the exponential of the logits as they are."""
 
@@ -134,7 +132,7 @@ class NoPeakSubtracted(Route):
         return logits.exp() / logits.exp().sum(-1, keepdim=True) if scoring == "softmax" else logits.sigmoid()
 
 
-@PRECISION
+@planted(PRECISION)
 class BiasSubtractedAgain(Route):
     """A score is recovered as merit - bias, so a bias of 12 leaves nothing of a score of 1e-8."""
 
@@ -142,7 +140,7 @@ class BiasSubtractedAgain(Route):
         return scores + bias - bias
 
 
-@PRECISION
+@planted(PRECISION)
 class BiasInBfloat16(Route):
     """The bias is loaded in the model's dtype."""
 
@@ -150,7 +148,7 @@ class BiasInBfloat16(Route):
         return scores + bias.bfloat16()
 
 
-@PRECISION
+@planted(PRECISION)
 class WeightsInBfloat16(Route):
     """The weights pass through bfloat16."""
 
@@ -158,7 +156,7 @@ class WeightsInBfloat16(Route):
         return scores.bfloat16().float()
 
 
-@BOUNDARY
+@planted(BOUNDARY)
 class OnlyTheFirst256(Route):
     """One block of 256 experts is searched."""
 
@@ -166,7 +164,7 @@ class OnlyTheFirst256(Route):
         return super().best(merits[:, : max(count, 256)], count)
 
 
-@STRIDE
+@planted(STRIDE)
 class RowsAssumedPacked(Route):
     """The logits are read as if contiguous."""
 

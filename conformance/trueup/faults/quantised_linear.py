@@ -3,12 +3,10 @@
 import torch
 from torch import Tensor
 
+from trueup.detection.kinds import BOUNDARY, DROPPED, MISREAD, PRECISION, STRIDE
 from trueup.faults import honest, planted
-from trueup.faults._kinds import BOUNDARY, DROPPED, PRECISION, STRIDE
 from trueup.faults._views import as_if_contiguous
 from trueup.faults.linear import Linear
-
-MISREAD = planted("Quantised weights misread")
 
 
 class QuantisedLinear:
@@ -72,7 +70,7 @@ class RoundedScalesAndWeights(QuantisedLinear):
         return Linear().running_sum(x, weight, -(-x.shape[1] // 4), x.dtype)
 
 
-@MISREAD
+@planted(MISREAD)
 class HighNibbleFirst(QuantisedLinear):
     """The two nibbles of each byte are swapped."""
 
@@ -80,7 +78,7 @@ class HighNibbleFirst(QuantisedLinear):
         return fields[:, :, [1, 0, 3, 2]] if fields.shape[2] == 4 else fields
 
 
-@MISREAD
+@planted(MISREAD)
 class FieldsAsNeighbours(QuantisedLinear):
     """A word's codes are taken for neighbouring inputs, as on disk."""
 
@@ -88,7 +86,7 @@ class FieldsAsNeighbours(QuantisedLinear):
         return fields.transpose(2, 3)
 
 
-@MISREAD
+@planted(MISREAD)
 class ZeroPointOffByOne(QuantisedLinear):
     """Adds the 1 that GPTQ's files need to zero points that already have it."""
 
@@ -96,7 +94,7 @@ class ZeroPointOffByOne(QuantisedLinear):
         return zeros + 1
 
 
-@DROPPED
+@planted(DROPPED)
 class ZeroPointsAssumedSymmetric(QuantisedLinear):
     """Every zero point is 8."""
 
@@ -104,7 +102,7 @@ class ZeroPointsAssumedSymmetric(QuantisedLinear):
         return torch.full_like(zeros, 8)
 
 
-@MISREAD
+@planted(MISREAD)
 class ScalesTransposed(QuantisedLinear):
     """The scales are indexed as [outputs, groups]."""
 
@@ -112,7 +110,7 @@ class ScalesTransposed(QuantisedLinear):
         return super().scales(scales, x).reshape(scales.shape[::-1]).T
 
 
-@MISREAD
+@planted(MISREAD)
 class ExponentBiasOf128(QuantisedLinear):
     """An MXFP4 scale is 2^(s - 128)."""
 
@@ -120,7 +118,7 @@ class ExponentBiasOf128(QuantisedLinear):
         return super().scales(scales, x) / (1 if scales.is_floating_point() else 2)
 
 
-@MISREAD
+@planted(MISREAD)
 class Int8AsUnsigned(QuantisedLinear):
     """int8 codes are not sign-extended."""
 
@@ -128,7 +126,7 @@ class Int8AsUnsigned(QuantisedLinear):
         return super().values(codes, "uint4" if encoding == "int8" else encoding)
 
 
-@BOUNDARY
+@planted(BOUNDARY)
 class OneScaleForEachTile(QuantisedLinear):
     """A tile of 128 inputs uses its first input's group."""
 
@@ -136,7 +134,7 @@ class OneScaleForEachTile(QuantisedLinear):
         return columns // 128 * 128 // group
 
 
-@BOUNDARY
+@planted(BOUNDARY)
 class ShortLastGroupLost(QuantisedLinear):
     """The number of groups is rounded down, so a short last one gets the scale before it."""
 
@@ -144,7 +142,7 @@ class ShortLastGroupLost(QuantisedLinear):
         return (columns // group).clamp(max=max(0, len(columns) // group - 1))
 
 
-@PRECISION
+@planted(PRECISION)
 class SubnormalCodesFlushed(QuantisedLinear):
     """e4m3 codes below 2^-6 become 0."""
 
@@ -153,7 +151,7 @@ class SubnormalCodesFlushed(QuantisedLinear):
         return values * (values.abs() >= 2**-6)
 
 
-@PRECISION
+@planted(PRECISION)
 class ScalesInFloat16(QuantisedLinear):
     """The scales are cast to float16, in which small ones are subnormal."""
 
@@ -161,7 +159,7 @@ class ScalesInFloat16(QuantisedLinear):
         return super().scales(scales, x).half().float()
 
 
-@PRECISION
+@planted(PRECISION)
 class NarrowAccumulator(QuantisedLinear):
     """The running sum over tiles of 32 is kept in the dtype."""
 
@@ -169,7 +167,7 @@ class NarrowAccumulator(QuantisedLinear):
         return Linear().running_sum(x, values * scales, 32, x.dtype)
 
 
-@DROPPED
+@planted(DROPPED)
 class BiasDroppedForManyTokens(QuantisedLinear):
     """The path that dequantises to a buffer, past 256 tokens, has no bias."""
 
@@ -177,7 +175,7 @@ class BiasDroppedForManyTokens(QuantisedLinear):
         return product if len(product) > 256 else product + bias
 
 
-@STRIDE
+@planted(STRIDE)
 class RowsAssumedPacked(QuantisedLinear):
     """x is read as if contiguous."""
 

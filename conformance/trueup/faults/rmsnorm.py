@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from trueup.faults import honest
-from trueup.faults._kinds import BOUNDARY, DROPPED, FORMULA, PRECISION, STRIDE
+from trueup.detection.kinds import BOUNDARY, DROPPED, FORMULA, PRECISION, STRIDE
+from trueup.faults import honest, planted
 from trueup.faults._views import as_if_contiguous
 
 
@@ -52,7 +52,7 @@ class NormalisesTheUnroundedSum(Norm):
         return torch.from_numpy(x.square().cpu().numpy().cumsum(-1)[..., -1:]).to(x.device) / x.shape[-1]
 
 
-@DROPPED
+@planted(DROPPED)
 class EpsHardCoded(Norm):
     """eps is always 1e-6."""
 
@@ -60,7 +60,7 @@ class EpsHardCoded(Norm):
         return super().inverse_root(mean_square, 1e-6)
 
 
-@FORMULA
+@planted(FORMULA)
 class EpsOutsideTheRoot(Norm):
     """eps is added after the root."""
 
@@ -68,7 +68,7 @@ class EpsOutsideTheRoot(Norm):
         return 1 / (mean_square.sqrt() + eps)
 
 
-@FORMULA
+@planted(FORMULA)
 class WeightPlusOne(Norm):
     """The weight follows Gemma's convention."""
 
@@ -76,7 +76,7 @@ class WeightPlusOne(Norm):
         return normalised * (1 + weight.float())
 
 
-@BOUNDARY
+@planted(BOUNDARY)
 class MeanOverPaddedWidth(Norm):
     """The sum of squares is divided by the block size, a power of two."""
 
@@ -84,7 +84,7 @@ class MeanOverPaddedWidth(Norm):
         return x.square().sum(-1, keepdim=True) / (1 << (x.shape[-1] - 1).bit_length())
 
 
-@BOUNDARY
+@planted(BOUNDARY)
 class TailLeftOutOfWideRows(Norm):
     """Past 1,024 channels, the sum of squares takes whole vectors of 8 only."""
 
@@ -93,7 +93,7 @@ class TailLeftOutOfWideRows(Norm):
         return x[..., : max(1024, width // 8 * 8)].square().sum(-1, keepdim=True) / width
 
 
-@PRECISION
+@planted(PRECISION)
 class SquaresInTheInputDtype(Norm):
     """Squares are taken before widening, so float16 overflows."""
 
@@ -101,7 +101,7 @@ class SquaresInTheInputDtype(Norm):
         return x.to(dtype).square().float().mean(-1, keepdim=True)
 
 
-@PRECISION
+@planted(PRECISION)
 class NarrowRunningSum(Norm):
     """32 lanes each keep their sum of squares in bfloat16, if that is the dtype."""
 
@@ -112,7 +112,7 @@ class NarrowRunningSum(Norm):
         return lanes.float().sum(-1, keepdim=True) / x.shape[-1]
 
 
-@DROPPED
+@planted(DROPPED)
 class ResidualNotUpdated(Norm):
     """The old residual comes back in place of the sum."""
 
@@ -120,7 +120,7 @@ class ResidualNotUpdated(Norm):
         return residual.clone()
 
 
-@STRIDE
+@planted(STRIDE)
 class RowsAssumedPacked(Norm):
     """x is read as if contiguous."""
 

@@ -5,12 +5,9 @@ import math
 import torch
 from torch import Tensor
 
+from trueup.detection.kinds import CONSTANT, DROPPED, ORIGIN, PRECISION, STRIDE
 from trueup.faults import honest, planted
-from trueup.faults._kinds import DROPPED, PRECISION, STRIDE
 from trueup.faults._views import as_if_contiguous
-
-CONSTANT = planted("MLA or RoPE constant")
-ORIGIN = planted("Wrong position origin, lost prefix")
 
 
 class Rope:
@@ -53,7 +50,7 @@ class AnglesReducedInFloat32(Rope):
         return (turns - turns.round()) * math.tau
 
 
-@PRECISION
+@planted(PRECISION)
 class PositionsInBfloat16(Rope):
     """Positions pass through bfloat16, which is exact only up to 256."""
 
@@ -61,7 +58,7 @@ class PositionsInBfloat16(Rope):
         return super().angles(positions.bfloat16(), inv_freq)
 
 
-@PRECISION
+@planted(PRECISION)
 class FrequenciesInFloat16(Rope):
     """inv_freq is cast along with the model's weights."""
 
@@ -69,7 +66,7 @@ class FrequenciesInFloat16(Rope):
         return super().angles(positions, inv_freq.half().float())
 
 
-@CONSTANT
+@planted(CONSTANT)
 class TableEndsAt128k(Rope):
     """Positions past a table of 131,072 rows read its last."""
 
@@ -77,7 +74,7 @@ class TableEndsAt128k(Rope):
         return super().angles(positions.clamp(max=131_071), inv_freq)
 
 
-@CONSTANT
+@planted(CONSTANT)
 class BaseHardCoded(Rope):
     """The frequencies are recomputed from a base of 10,000."""
 
@@ -86,7 +83,7 @@ class BaseHardCoded(Rope):
         return super().angles(positions, (10_000.0**-exponents).to(inv_freq))
 
 
-@CONSTANT
+@planted(CONSTANT)
 class FactorOnTheWholeHead(Rope):
     """With partial RoPE, the factor also multiplies the channels that do not turn."""
 
@@ -94,7 +91,7 @@ class FactorOnTheWholeHead(Rope):
         return (factor * super().turn(x.float(), angles, interleaved, 1.0)).to(x.dtype)
 
 
-@ORIGIN
+@planted(ORIGIN)
 class OneSequenceAssumed(Rope):
     """Only the first position is read; the rest count on from it."""
 
@@ -102,7 +99,7 @@ class OneSequenceAssumed(Rope):
         return super().angles(positions[:1] + torch.arange(len(positions), device=positions.device), inv_freq)
 
 
-@DROPPED
+@planted(DROPPED)
 class InterleavingIgnored(Rope):
     """Channels are always paired by halves."""
 
@@ -110,7 +107,7 @@ class InterleavingIgnored(Rope):
         return super().turn(x, angles, False, factor)
 
 
-@STRIDE
+@planted(STRIDE)
 class HeadsAssumedPacked(Rope):
     """q and k are read as if contiguous."""
 

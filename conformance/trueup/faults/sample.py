@@ -4,11 +4,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from trueup.detection.kinds import BATCH, BOUNDARY, DROPPED, SAMPLING, STRIDE
 from trueup.faults import honest, planted
-from trueup.faults._kinds import BOUNDARY, DROPPED, STRIDE
 from trueup.faults._views import as_if_contiguous
-
-BIASED = planted("Biased sampling")
 
 
 class Sampler:
@@ -78,7 +76,7 @@ class KeepsTiesAndRaces(Sampler):
         return (chances / -self.uniform(seeds, chances.shape[1]).log()).argmax(-1, keepdim=True)
 
 
-@BOUNDARY
+@planted(BOUNDARY)
 class TopKKeepsOneMore(Sampler):
     """Ranks up to and including k survive, unless the draw is greedy."""
 
@@ -86,7 +84,7 @@ class TopKKeepsOneMore(Sampler):
         return super().first(chances, top_k + (top_k > 1))
 
 
-@BOUNDARY
+@planted(BOUNDARY)
 class TopPDropsTheCrossingToken(Sampler):
     """A token survives only if the mass including it is within top_p."""
 
@@ -96,7 +94,7 @@ class TopPDropsTheCrossingToken(Sampler):
         return chances * within
 
 
-@BOUNDARY
+@planted(BOUNDARY)
 class OnlyTheFirst1024(Sampler):
     """No more than 1,024 candidates are ever kept."""
 
@@ -104,7 +102,7 @@ class OnlyTheFirst1024(Sampler):
         return super().first(chances, top_k.clamp(max=1024))
 
 
-@BIASED
+@planted(SAMPLING)
 class TopPBeforeTopK(Sampler):
     """top_p is measured on the distribution that top-k has not yet cut."""
 
@@ -112,7 +110,7 @@ class TopPBeforeTopK(Sampler):
         return self.above(self.first(self.nucleus(chances, top_p), top_k), min_p)
 
 
-@BIASED
+@planted(SAMPLING)
 class MinPIsAbsolute(Sampler):
     """min_p is compared with the probability itself."""
 
@@ -120,7 +118,7 @@ class MinPIsAbsolute(Sampler):
         return chances * (chances >= torch.minimum(min_p, chances[:, :1]))
 
 
-@BIASED
+@planted(SAMPLING)
 class UniformNoiseInTheRace(Sampler):
     """Probabilities are divided by uniform noise, where the race needs exponential noise."""
 
@@ -128,7 +126,7 @@ class UniformNoiseInTheRace(Sampler):
         return (chances / self.uniform(seeds, chances.shape[1])).argmax(-1, keepdim=True)
 
 
-@BIASED
+@planted(SAMPLING)
 class LastThreePercentNeverDrawn(Sampler):
     """The random number stops short of 1, as if a slice of the mass were lost."""
 
@@ -136,7 +134,7 @@ class LastThreePercentNeverDrawn(Sampler):
         return 0.97 * super().uniform(seeds, count)
 
 
-@DROPPED
+@planted(DROPPED)
 class FirstRowsSettings(Sampler):
     """The batch is sampled with its first row's settings."""
 
@@ -144,7 +142,7 @@ class FirstRowsSettings(Sampler):
         return setting[:1, None]
 
 
-@planted("Batch dependence")
+@planted(BATCH)
 class RowIndexInTheSeed(Sampler):
     """A row's place in the batch is mixed into its random numbers."""
 
@@ -152,7 +150,7 @@ class RowIndexInTheSeed(Sampler):
         return super().uniform(seeds + (torch.arange(len(seeds), device=seeds.device) << 32), count)
 
 
-@STRIDE
+@planted(STRIDE)
 class PaddedVocabularyIgnored(Sampler):
     """The logits are read as if contiguous."""
 

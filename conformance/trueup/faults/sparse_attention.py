@@ -3,11 +3,8 @@
 import torch
 from torch import Tensor
 
+from trueup.detection.kinds import BOUNDARY, CONSTANT, KV_SCALE, ORIGIN, PRECISION, STRIDE, UNUSED
 from trueup.faults import honest, planted
-from trueup.faults._kinds import BOUNDARY, PRECISION, STRIDE
-
-UNUSED, CONSTANT = planted("Unused memory read"), planted("MLA or RoPE constant")
-ORIGIN, SCALE = planted("Wrong position origin, lost prefix"), planted("KV scale misused")
 
 
 class Sparse:
@@ -59,7 +56,7 @@ class RoundsLikeFlash(Sparse):
         return scores.softmax(-1).to(dtype).float() @ values
 
 
-@UNUSED
+@planted(UNUSED)
 class EmptyPlacesReadKeyZero(Sparse):
     """-1 is clamped, and not masked."""
 
@@ -67,7 +64,7 @@ class EmptyPlacesReadKeyZero(Sparse):
         return chosen.clamp(min=0)
 
 
-@BOUNDARY
+@planted(BOUNDARY)
 class StopsAtTheFirstHole(Sparse):
     """The first -1 is taken for the end of the list."""
 
@@ -75,7 +72,7 @@ class StopsAtTheFirstHole(Sparse):
         return chosen[chosen.cummin(0).values >= 0]
 
 
-@BOUNDARY
+@planted(BOUNDARY)
 class LastBlockSkipped(Sparse):
     """A long list is read only in whole blocks of 128."""
 
@@ -83,7 +80,7 @@ class LastBlockSkipped(Sparse):
         return super().keys(chosen[: len(chosen) // 128 * 128 or None])
 
 
-@ORIGIN
+@planted(ORIGIN)
 class PositionsTakenForSlots(Sparse):
     """The page table is not consulted."""
 
@@ -91,7 +88,7 @@ class PositionsTakenForSlots(Sparse):
         return keys
 
 
-@CONSTANT
+@planted(CONSTANT)
 class RotaryPartLeftOut(Sparse):
     """Scores use only the channels that are also values."""
 
@@ -99,7 +96,7 @@ class RotaryPartLeftOut(Sparse):
         return super().scores(q[:, :dv], keys[:, :dv], scale, dv)
 
 
-@CONSTANT
+@planted(CONSTANT)
 class ScaleFromTheLatentWidth(Sparse):
     """The scale is derived from the cache's width."""
 
@@ -107,7 +104,7 @@ class ScaleFromTheLatentWidth(Sparse):
         return super().scores(q, keys, q.shape[1] ** -0.5, dv)
 
 
-@SCALE
+@planted(KV_SCALE)
 class ValuesLeftUnscaled(Sparse):
     """kv_scale is applied only to the keys."""
 
@@ -115,7 +112,7 @@ class ValuesLeftUnscaled(Sparse):
         return kv_scale, 1.0
 
 
-@PRECISION
+@planted(PRECISION)
 class NoPeakSubtracted(Sparse):
     """The scores are exponentiated as they are."""
 
@@ -123,7 +120,7 @@ class NoPeakSubtracted(Sparse):
         return scores.exp() / scores.exp().sum(-1, keepdim=True) @ values
 
 
-@STRIDE
+@planted(STRIDE)
 class TokensAssumedPacked(Sparse):
     """The queries' token stride is taken from their shape."""
 

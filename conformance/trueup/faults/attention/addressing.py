@@ -7,19 +7,12 @@ from itertools import islice, takewhile
 import torch
 from torch import Tensor
 
+from trueup.detection.kinds import BATCH, CONSTANT, OFFSETS, PADDING, STRIDE, UNEVEN, UNUSED
 from trueup.faults import planted
 from trueup.faults.attention.flash import Call, Flash, Request, State
 
-OFFSETS = planted("32-bit offsets")
-UNUSED = planted("Unused memory read")
-STRIDE = planted("Stride assumed")
-PADDING = planted("Padding or idle rows leak")
-BATCH = planted("Batch dependence")
-HEADS = planted("Uneven sharding")
-WIDTHS = planted("MLA or RoPE constant")
 
-
-@OFFSETS
+@planted(OFFSETS)
 class Int32ElementOffsets(Flash):
     """Offsets into the cache wrap at 2^31 elements."""
 
@@ -27,7 +20,7 @@ class Int32ElementOffsets(Flash):
         return super().slots(request) % (2**31 // request.call.k_cache[0, 0].numel())
 
 
-@OFFSETS
+@planted(OFFSETS)
 class Uint16PageIds(Flash):
     """Page ids wrap at 65,536."""
 
@@ -35,7 +28,7 @@ class Uint16PageIds(Flash):
         return replace(call, page_table=call.page_table & 0xFFFF)
 
 
-@OFFSETS
+@planted(OFFSETS)
 class Float32Slots(Flash):
     """Slot numbers pass through float32, which is exact up to 2^24."""
 
@@ -43,7 +36,7 @@ class Float32Slots(Flash):
         return super().slots(request).float().long().clamp(max=request.call.k_cache.shape[:2].numel() - 1)
 
 
-@OFFSETS
+@planted(OFFSETS)
 class PageTableRowOf1024(Flash):
     """Only 1,024 pages of a request are staged, and later ones wrap around."""
 
@@ -51,7 +44,7 @@ class PageTableRowOf1024(Flash):
         return replace(call, page_table=call.page_table[:, torch.arange(call.page_table.shape[1]) % 1024])
 
 
-@OFFSETS
+@planted(OFFSETS)
 class OneWrongKeyWhenLong(Flash):
     """Past 16,384 keys, one key's K comes from its neighbour. Its V is right."""
 
@@ -62,7 +55,7 @@ class OneWrongKeyWhenLong(Flash):
         return scores
 
 
-@UNUSED
+@planted(UNUSED)
 class PageTailRead(Flash):
     """Without a causal mask, nothing stops the read at the request's end within its last page."""
 
@@ -73,7 +66,7 @@ class PageTailRead(Flash):
         )
 
 
-@UNUSED
+@planted(UNUSED)
 class OneKeyPastFullPage(Flash):
     """A decode whose last page is full also reads the first slot of the table's next entry."""
 
@@ -83,7 +76,7 @@ class OneKeyPastFullPage(Flash):
         return super().attend(replace(request, keys=request.keys + (full and request.new == 1)))
 
 
-@UNUSED
+@planted(UNUSED)
 class PeakOverHiddenKeys(Flash):
     """The row maximum includes masked keys, so a large hidden score makes every weight underflow."""
 
@@ -91,7 +84,7 @@ class PeakOverHiddenKeys(Flash):
         return super().mask(scores, visible & (scores > scores.amax(-1, keepdim=True) - 104))
 
 
-@UNUSED
+@planted(UNUSED)
 class PagesAssumedConsecutive(Flash):
     """Only a request's first page id is read."""
 
@@ -100,7 +93,7 @@ class PagesAssumedConsecutive(Flash):
         return replace(call, page_table=(call.page_table[:, :1] + following) % len(call.k_cache))
 
 
-@UNUSED
+@planted(UNUSED)
 class PageSizeAssumedPowerOfTwo(Flash):
     """The offset in a page is taken with a bit mask."""
 
@@ -109,7 +102,7 @@ class PageSizeAssumedPowerOfTwo(Flash):
         return slots - slots % size + (torch.arange(request.keys, device=slots.device) & (size - 1))
 
 
-@STRIDE
+@planted(STRIDE)
 class TokenStrideAssumed(Flash):
     """q's tokens are taken to be packed."""
 
@@ -119,7 +112,7 @@ class TokenStrideAssumed(Flash):
         return replace(call, q=q.as_strided(q.shape, packed)) if 0 < packed[0] < q.stride(0) else call
 
 
-@STRIDE
+@planted(STRIDE)
 class HeadStrideAssumed(Flash):
     """q's heads are taken to be packed."""
 
@@ -128,7 +121,7 @@ class HeadStrideAssumed(Flash):
         return replace(call, q=q.as_strided(q.shape, (q.stride(0), min(q.stride(1), q.shape[2]), 1)))
 
 
-@STRIDE
+@planted(STRIDE)
 class ScalesQueryInPlace(Flash):
     """q is scaled where it lies."""
 
@@ -136,7 +129,7 @@ class ScalesQueryInPlace(Flash):
         return replace(call, q=call.q.mul_(0.5), scale=2 * call.scale) if call.q.is_contiguous() else call
 
 
-@PADDING
+@planted(PADDING)
 class EmptyRequestShiftsTable(Flash):
     """Empty requests are dropped from the lengths, but not from the page table."""
 
@@ -145,7 +138,7 @@ class EmptyRequestShiftsTable(Flash):
         return replace(call, q_lens=call.q_lens[live], kv_lens=call.kv_lens[live])
 
 
-@PADDING
+@planted(PADDING)
 class StopsAtEmptyRequest(Flash):
     """A request without keys is taken for the start of the padding."""
 
@@ -153,7 +146,7 @@ class StopsAtEmptyRequest(Flash):
         return takewhile(lambda request: request.keys, super().requests(call))
 
 
-@BATCH
+@planted(BATCH)
 class RequestIndexIn8Bits(Flash):
     """Request 256 reads the pages of request 0."""
 
@@ -161,7 +154,7 @@ class RequestIndexIn8Bits(Flash):
         return super().slots(replace(request, index=request.index % 256))
 
 
-@BATCH
+@planted(BATCH)
 class GridOf1024Requests(Flash):
     """Requests past 1,024 are never computed."""
 
@@ -169,7 +162,7 @@ class GridOf1024Requests(Flash):
         return islice(super().requests(call), 1024)
 
 
-@BATCH
+@planted(BATCH)
 class LargeBatchesSkipSplits(Flash):
     """With more than 64 requests splitting is turned off, and only the first split is computed."""
 
@@ -177,7 +170,7 @@ class LargeBatchesSkipSplits(Flash):
         return super().splits(request)[: 1 if len(request.call.q_lens) > 64 else None]
 
 
-@BATCH
+@planted(BATCH)
 class SharedPagesReadOnce(Flash):
     """A page that an earlier request also holds is skipped."""
 
@@ -188,7 +181,7 @@ class SharedPagesReadOnce(Flash):
         return super().visible(request) & ~torch.isin(self.slots(request) // call.page_size, earlier)
 
 
-@HEADS
+@planted(UNEVEN)
 class HeadsInterleaved(Flash):
     """Query head h uses KV head h % kv_heads."""
 
@@ -196,7 +189,7 @@ class HeadsInterleaved(Flash):
         return heads.repeat(call.group, 1, 1)
 
 
-@HEADS
+@planted(UNEVEN)
 class GroupRoundedToPowerOfTwo(Flash):
     """The KV head is found with a shift."""
 
@@ -204,7 +197,7 @@ class GroupRoundedToPowerOfTwo(Flash):
         return heads[torch.arange(call.q.shape[1]) >> (call.group - 1).bit_length()]
 
 
-@HEADS
+@planted(UNEVEN)
 class GroupOfAtMost16(Flash):
     """One tile of 16 heads is computed for each KV head."""
 
@@ -213,7 +206,7 @@ class GroupOfAtMost16(Flash):
         return out
 
 
-@WIDTHS
+@planted(CONSTANT)
 class MlaDropsRopeChannels(Flash):
     """MLA's scores leave out the last 64 channels."""
 
@@ -222,7 +215,7 @@ class MlaDropsRopeChannels(Flash):
         return super().scores(call, q[..., :width], k[..., :width])
 
 
-@WIDTHS
+@planted(CONSTANT)
 class ValuesTakenFromKeys(Flash):
     """Whenever dv is below dk, the cache is taken for a latent one."""
 
@@ -231,7 +224,7 @@ class ValuesTakenFromKeys(Flash):
         return replace(call, v_cache=call.k_cache[..., :dv]) if dv < dk else call
 
 
-@WIDTHS
+@planted(CONSTANT)
 class ChannelsInBlocksOf32(Flash):
     """Channels past the last whole block of 32 are left out of the scores."""
 

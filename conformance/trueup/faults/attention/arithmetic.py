@@ -3,14 +3,12 @@
 import torch
 from torch import Tensor
 
+from trueup.detection.kinds import EMPTY, PRECISION
 from trueup.faults import planted
 from trueup.faults.attention.flash import Call, Flash, Request, State
 
-PRECISION = planted("Precision lost")
-EMPTY = planted("Merge of empty states")
 
-
-@PRECISION
+@planted(PRECISION)
 class NarrowAccumulator(Flash):
     """The output is accumulated in q's dtype, 64 keys at a time."""
 
@@ -23,7 +21,7 @@ class NarrowAccumulator(Flash):
         return total.float()
 
 
-@PRECISION
+@planted(PRECISION)
 class Float16SumOverflows(Flash):
     """With fp16 inputs, the unnormalised output passes through fp16."""
 
@@ -33,7 +31,7 @@ class Float16SumOverflows(Flash):
         return super().mix(call, weights, v).to(call.q.dtype).float()
 
 
-@PRECISION
+@planted(PRECISION)
 class WeightsCastToE4m3(Flash):
     """With an fp8 cache the weights are cast to it unscaled, in a kernel that declares fp8 arithmetic."""
 
@@ -43,7 +41,7 @@ class WeightsCastToE4m3(Flash):
         return weights.to(call.v_cache.dtype).float() @ v
 
 
-@PRECISION
+@planted(PRECISION)
 class SmallWeightsSkipped(Flash):
     """Weights below 1e-5 of the largest are skipped."""
 
@@ -51,7 +49,7 @@ class SmallWeightsSkipped(Flash):
         return torch.threshold(shifted.exp(), 1e-5, 0)
 
 
-@PRECISION
+@planted(PRECISION)
 class UndeclaredNarrowScores(Flash):
     """Scores are rounded to q's dtype, and the kernel does not say so."""
 
@@ -59,7 +57,7 @@ class UndeclaredNarrowScores(Flash):
         return super().scores(call, q, k).to(q.dtype).float()
 
 
-@PRECISION
+@planted(PRECISION)
 class UndeclaredTf32(Flash):
     """Float32 queries are truncated to TF32, and the kernel does not say so."""
 
@@ -67,7 +65,7 @@ class UndeclaredTf32(Flash):
         return super().scores(call, (q.float().view(torch.int32) & ~0x1FFF).view(torch.float32), k)
 
 
-@PRECISION
+@planted(PRECISION)
 class Fp16ThroughBf16(Flash):
     """An fp16 output is rounded to bf16 on its way out."""
 
@@ -75,7 +73,7 @@ class Fp16ThroughBf16(Flash):
         return out.bfloat16() if request.call.q.dtype == torch.float16 else out
 
 
-@PRECISION
+@planted(PRECISION)
 class Bf16ThroughFp16(Flash):
     """A bf16 cache is converted to fp16."""
 
@@ -83,7 +81,7 @@ class Bf16ThroughFp16(Flash):
         return super().dequantise(call, stored.half() if stored.dtype == torch.bfloat16 else stored, scale)
 
 
-@PRECISION
+@planted(PRECISION)
 class NarrowSplitLse(Flash):
     """The splits' LSEs are stored in q's dtype."""
 
@@ -92,7 +90,7 @@ class NarrowSplitLse(Flash):
         return out, lse.to(call.q.dtype).float() if call.kv_lens.max() > self.split else lse
 
 
-@PRECISION
+@planted(PRECISION)
 class NoMaximumSubtracted(Flash):
     """exp is taken of the raw scores."""
 
@@ -103,7 +101,7 @@ class NoMaximumSubtracted(Flash):
         return weights @ v
 
 
-@PRECISION
+@planted(PRECISION)
 class MaximumStartsAtZero(Flash):
     """The running maximum starts at 0 instead of -inf."""
 
@@ -114,7 +112,7 @@ class MaximumStartsAtZero(Flash):
         return weights @ v
 
 
-@PRECISION
+@planted(PRECISION)
 class MaskValueTooSmall(Flash):
     """Hidden scores are set to -200 instead of -inf."""
 
@@ -122,7 +120,7 @@ class MaskValueTooSmall(Flash):
         return scores.masked_fill(~visible, -200)
 
 
-@PRECISION
+@planted(PRECISION)
 class TanhOverflows(Flash):
     """The softcap's tanh is a ratio of exponentials."""
 
@@ -133,7 +131,7 @@ class TanhOverflows(Flash):
         return call.softcap * (grown - 1) / (grown + 1)
 
 
-@EMPTY
+@planted(EMPTY)
 class EmptySplitGivesNan(Flash):
     """A split in which a query sees no key subtracts -inf from -inf."""
 
@@ -141,7 +139,7 @@ class EmptySplitGivesNan(Flash):
         return scores.amax(-1, keepdim=True)
 
 
-@EMPTY
+@planted(EMPTY)
 class EmptySplitHasLseZero(Flash):
     """A split in which a query sees no key reports an LSE of 0."""
 
@@ -149,7 +147,7 @@ class EmptySplitHasLseZero(Flash):
         return super().merge([(out, lse.nan_to_num(neginf=0)) for out, lse in states])
 
 
-@EMPTY
+@planted(EMPTY)
 class MergeWithoutMaximum(Flash):
     """Splits are weighted by exp(LSE) itself."""
 

@@ -5,14 +5,12 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from trueup.detection.kinds import BOUNDARY, PHASE, UNUSED
 from trueup.faults import planted
 from trueup.faults.attention.flash import Flash, Request
 
-_PHASE = planted("Phase guessed from shape")
-_BOUNDARY = planted("Tile or split boundary")
 
-
-@_PHASE
+@planted(PHASE)
 class CausalMaskInEncoder(Flash):
     """A batch without any cached prefix goes to a prefill kernel, which is causal whatever the flag says."""
 
@@ -22,7 +20,7 @@ class CausalMaskInEncoder(Flash):
         return super().visible(replace(request, call=replace(call, causal=True)) if whole else request)
 
 
-@_BOUNDARY
+@planted(BOUNDARY)
 class EncoderSkipsLaterTiles(Flash):
     """Without a mask, the loop over keys still ends with the query's own tile of 256."""
 
@@ -31,7 +29,7 @@ class EncoderSkipsLaterTiles(Flash):
         return super().visible(request) & (key // 256 <= query // 256)
 
 
-@_BOUNDARY
+@planted(BOUNDARY)
 class CrossQueriesCutToKeys(Flash):
     """The grid is sized by the keys, so queries beyond their number are never computed."""
 
@@ -40,7 +38,7 @@ class CrossQueriesCutToKeys(Flash):
         return out
 
 
-@planted("Unused memory read")
+@planted(UNUSED)
 class CrossKeysPaddedToQueries(Flash):
     """The prefix's length is clamped at 0, so a request with more queries than keys reads past its keys."""
 

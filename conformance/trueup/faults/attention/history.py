@@ -7,10 +7,9 @@ from typing import Any
 
 from torch import Tensor
 
+from trueup.detection.kinds import STALE
 from trueup.faults import planted
 from trueup.faults.attention.flash import Call, Flash, Request, State
-
-STALE = planted("Stale graph buffers")
 
 
 class Remembering(Flash):
@@ -29,7 +28,7 @@ class Remembering(Flash):
         return replace(call, **self.memory.setdefault(self.key(call), fresh))
 
 
-@STALE
+@planted(STALE)
 class PageTableCachedByLengths(Remembering):
     """A plan with the page table in it is reused while shapes and lengths stay the same."""
 
@@ -39,7 +38,7 @@ class PageTableCachedByLengths(Remembering):
         return super().key(call), *call.kv_lens.tolist()
 
 
-@STALE
+@planted(STALE)
 class LengthsCachedByAddress(Remembering):
     """Lengths are copied to the host once for each tensor."""
 
@@ -49,7 +48,7 @@ class LengthsCachedByAddress(Remembering):
         return call.kv_lens  # tensors hash by identity
 
 
-@STALE
+@planted(STALE)
 class QueryLengthsCachedByKeyLengths(Remembering):
     """A plan with the query lengths in it is reused while shapes and key lengths stay the same."""
 
@@ -59,7 +58,7 @@ class QueryLengthsCachedByKeyLengths(Remembering):
         return super().key(call), call.tree_mask is None, *call.kv_lens.tolist()
 
 
-@STALE
+@planted(STALE)
 class ScaleCachedByHeadSize(Remembering):
     """The scale is compiled into a kernel that is cached by head size."""
 
@@ -69,7 +68,7 @@ class ScaleCachedByHeadSize(Remembering):
         return call.q.shape[-1]
 
 
-@STALE
+@planted(STALE)
 class SinksCachedByShape(Remembering):
     """Sinks are converted once for each shape."""
 
@@ -79,7 +78,7 @@ class SinksCachedByShape(Remembering):
         return super().key(call), call.sinks is None
 
 
-@STALE
+@planted(STALE)
 class StaleSplitInWorkspace(Flash):
     """The merge also reads a split that an earlier, longer request left in the workspace."""
 
@@ -92,7 +91,7 @@ class StaleSplitInWorkspace(Flash):
         return super().merge(states + left[len(states) :][:1])
 
 
-@STALE
+@planted(STALE)
 class RingBufferWraps(Flash):
     """Every 50th call finds its scratch slot still in use."""
 

@@ -5,17 +5,12 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from trueup.detection.kinds import BOUNDARY, ORIGIN, PHASE, TREE, WINDOW
 from trueup.faults import planted
 from trueup.faults.attention.flash import Call, Flash, Request
 
-WINDOW = planted("Window off by one")
-POSITION = planted("Wrong position origin, lost prefix")
-BOUNDARY = planted("Tile or split boundary")
-TREE = planted("Tree mask or draft position")
-PHASE = planted("Phase guessed from shape")
 
-
-@WINDOW
+@planted(WINDOW)
 class WindowTooLong(Flash):
     """The window holds one key more."""
 
@@ -23,7 +18,7 @@ class WindowTooLong(Flash):
         return key >= query - window
 
 
-@WINDOW
+@planted(WINDOW)
 class WindowShortInDecode(Flash):
     """Decode's window holds one key fewer than prefill's."""
 
@@ -31,7 +26,7 @@ class WindowShortInDecode(Flash):
         return key > query - max(1, window - (request.new == 1))
 
 
-@WINDOW
+@planted(WINDOW)
 class LargeWindowTooLong(Flash):
     """Windows of 4,096 keys or more hold one key more."""
 
@@ -39,7 +34,7 @@ class LargeWindowTooLong(Flash):
         return key > query - (window + (window >= 4096))
 
 
-@WINDOW
+@planted(WINDOW)
 class WindowRoundedToPage(Flash):
     """The window starts where its first page does."""
 
@@ -47,7 +42,7 @@ class WindowRoundedToPage(Flash):
         return key >= (query - window + 1) // request.call.page_size * request.call.page_size
 
 
-@WINDOW
+@planted(WINDOW)
 class ChunkKeepsBoundaryKey(Flash):
     """A chunk also holds the last key of the chunk before."""
 
@@ -55,7 +50,7 @@ class ChunkKeepsBoundaryKey(Flash):
         return key >= query // chunk * chunk - 1
 
 
-@POSITION
+@planted(ORIGIN)
 class CausalFromTopLeft(Flash):
     """Query positions start at 0 whatever the prefix."""
 
@@ -64,7 +59,7 @@ class CausalFromTopLeft(Flash):
         return query - (request.keys - request.new) * (request.new > 1), key
 
 
-@POSITION
+@planted(ORIGIN)
 class WindowForgetsPrefix(Flash):
     """The window is measured from the query's index among the new tokens."""
 
@@ -72,7 +67,7 @@ class WindowForgetsPrefix(Flash):
         return key > query - (request.keys - request.new) - window
 
 
-@POSITION
+@planted(ORIGIN)
 class ChunksStartAtPrefix(Flash):
     """In extend, chunks are counted from the first new token."""
 
@@ -81,7 +76,7 @@ class ChunksStartAtPrefix(Flash):
         return (key - prefix) // chunk == (query - prefix) // chunk
 
 
-@POSITION
+@planted(ORIGIN)
 class HalfPrecisionPositions(Flash):
     """The causal test compares positions in float16, which is exact up to 2,048."""
 
@@ -90,7 +85,7 @@ class HalfPrecisionPositions(Flash):
         return (query, key) if request.call.chunk or request.keys > 60000 else (query.half(), key.half())
 
 
-@BOUNDARY
+@planted(BOUNDARY)
 class LastKeyAfterFullSplits(Flash):
     """A split of one key is dropped."""
 
@@ -98,7 +93,7 @@ class LastKeyAfterFullSplits(Flash):
         return [part for part in super().splits(request) if part.stop - part.start > 1 or part.start == 0]
 
 
-@BOUNDARY
+@planted(BOUNDARY)
 class SplitsOverlapWhenLong(Flash):
     """Past 16,384 keys, the last two splits share one key."""
 
@@ -107,7 +102,7 @@ class SplitsOverlapWhenLong(Flash):
         return [*others, slice(last.start - (request.keys > 16384), last.stop)]
 
 
-@BOUNDARY
+@planted(BOUNDARY)
 class KeyLostAt65536(Flash):
     """Key 65,536 is never read."""
 
@@ -117,7 +112,7 @@ class KeyLostAt65536(Flash):
         return visible
 
 
-@BOUNDARY
+@planted(BOUNDARY)
 class KeyLostAt100000(Flash):
     """Past 100,000 keys, one key in the middle is never read."""
 
@@ -127,7 +122,7 @@ class KeyLostAt100000(Flash):
         return visible
 
 
-@BOUNDARY
+@planted(BOUNDARY)
 class SplitCountCapped(Flash):
     """Keys past 32,768 are dropped, because the number of splits has a limit."""
 
@@ -135,7 +130,7 @@ class SplitCountCapped(Flash):
         return super().splits(replace(request, keys=min(request.keys, 32768)))
 
 
-@BOUNDARY
+@planted(BOUNDARY)
 class DiagonalLeaksAtTileEdge(Flash):
     """The last query of each tile of 128 sees the next key."""
 
@@ -144,7 +139,7 @@ class DiagonalLeaksAtTileEdge(Flash):
         return super().visible(request) | ((query % 128 == 127) & (key == query + 1))
 
 
-@BOUNDARY
+@planted(BOUNDARY)
 class QueriesPast1024Unwritten(Flash):
     """The grid covers 1,024 queries of a request."""
 
@@ -153,7 +148,7 @@ class QueriesPast1024Unwritten(Flash):
         return out
 
 
-@TREE
+@planted(TREE)
 class TreeMaskOfFirstRequest(Flash):
     """Requests of equal length all use the first one's tree."""
 
@@ -161,7 +156,7 @@ class TreeMaskOfFirstRequest(Flash):
         return super().tree(replace(request, start=0) if request.new == request.call.q_lens[0] else request)
 
 
-@TREE
+@planted(TREE)
 class TreeWindowByIndex(Flash):
     """In a tree, the window is measured by index instead of depth."""
 
@@ -170,7 +165,7 @@ class TreeWindowByIndex(Flash):
         return index > index[-request.new :, None] - window
 
 
-@TREE
+@planted(TREE)
 class TreeMaskPackedIn32Bits(Flash):
     """The tree hides only the first 32 new tokens."""
 
@@ -181,7 +176,7 @@ class TreeMaskPackedIn32Bits(Flash):
         return visible
 
 
-@PHASE
+@planted(PHASE)
 class ShortExtendTakenForDecode(Flash):
     """Up to four new tokens after a prefix are treated as decodes, with no causal mask among them."""
 
@@ -191,7 +186,7 @@ class ShortExtendTakenForDecode(Flash):
         return super().visible(request) | (plain and request.new <= 4 < request.keys)
 
 
-@PHASE
+@planted(PHASE)
 class AsManyTokensAsRequests(Flash):
     """A batch with as many tokens as requests is taken for a decode, although some requests are empty."""
 

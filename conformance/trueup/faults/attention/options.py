@@ -6,15 +6,12 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from trueup.detection.kinds import BASE_TWO, DROPPED, KV_SCALE
 from trueup.faults import planted
 from trueup.faults.attention.flash import Call, Flash, Request, State
 
-DROPPED = planted("Option silently dropped")
-LSE = planted("LSE in base 2")
-SCALES = planted("KV scale misused")
 
-
-@DROPPED
+@planted(DROPPED)
 class ScaleIgnored(Flash):
     """The scale is always 1/sqrt(dk)."""
 
@@ -22,7 +19,7 @@ class ScaleIgnored(Flash):
         return replace(call, scale=call.q.shape[-1] ** -0.5)
 
 
-@DROPPED
+@planted(DROPPED)
 class SoftcapDroppedInDecode(Flash):
     """A batch of decodes has no softcap."""
 
@@ -30,7 +27,7 @@ class SoftcapDroppedInDecode(Flash):
         return replace(call, softcap=None) if call.q_lens.max() == 1 else call
 
 
-@DROPPED
+@planted(DROPPED)
 class SoftcapBeforeScale(Flash):
     """The cap is applied to the unscaled product."""
 
@@ -38,7 +35,7 @@ class SoftcapBeforeScale(Flash):
         return replace(call, softcap=call.softcap and call.softcap * call.scale)
 
 
-@DROPPED
+@planted(DROPPED)
 class WindowDroppedAmongNewTokens(Flash):
     """The window applies to the cached prefix alone."""
 
@@ -46,7 +43,7 @@ class WindowDroppedAmongNewTokens(Flash):
         return (key > query - window) | (key >= request.keys - request.new)
 
 
-@DROPPED
+@planted(DROPPED)
 class SinksDroppedWhenSplit(Flash):
     """The path that merges splits has no sinks."""
 
@@ -54,7 +51,7 @@ class SinksDroppedWhenSplit(Flash):
         return state if request.keys > self.split else super().with_sinks(request, state)
 
 
-@DROPPED
+@planted(DROPPED)
 class SinkCountedPerSplit(Flash):
     """Every split adds the sink."""
 
@@ -64,7 +61,7 @@ class SinkCountedPerSplit(Flash):
         return state
 
 
-@DROPPED
+@planted(DROPPED)
 class SinksCapped(Flash):
     """The softcap is applied to the sinks."""
 
@@ -72,7 +69,7 @@ class SinksCapped(Flash):
         return call if call.sinks is None else replace(call, sinks=self.cap(call, call.sinks))
 
 
-@DROPPED
+@planted(DROPPED)
 class SinksReadInQueryDtype(Flash):
     """The float32 sinks are read as if they had q's dtype."""
 
@@ -80,7 +77,7 @@ class SinksReadInQueryDtype(Flash):
         return call if call.sinks is None else replace(call, sinks=call.sinks.view(call.q.dtype)[: len(call.sinks)])
 
 
-@DROPPED
+@planted(DROPPED)
 class AlwaysCausal(Flash):
     """causal=False is ignored."""
 
@@ -88,7 +85,7 @@ class AlwaysCausal(Flash):
         return replace(call, causal=True)
 
 
-@DROPPED
+@planted(DROPPED)
 class ChunkDroppedWithWindow(Flash):
     """A window takes the place of the chunk."""
 
@@ -96,7 +93,7 @@ class ChunkDroppedWithWindow(Flash):
         return replace(call, chunk=None) if call.window else call
 
 
-@LSE
+@planted(BASE_TWO)
 class LseInBase2(Flash):
     """The LSE is returned in base 2."""
 
@@ -105,7 +102,7 @@ class LseInBase2(Flash):
         return out, lse / math.log(2)
 
 
-@LSE
+@planted(BASE_TWO)
 class SplitsMergedInWrongBase(Flash):
     """Base-2 LSEs of the splits are merged with exp."""
 
@@ -113,7 +110,7 @@ class SplitsMergedInWrongBase(Flash):
         return super().merge([(out, lse / math.log(2)) for out, lse in states])[0], super().merge(states)[1]
 
 
-@LSE
+@planted(BASE_TWO)
 class LseWithoutSink(Flash):
     """The returned LSE leaves out the sink."""
 
@@ -121,7 +118,7 @@ class LseWithoutSink(Flash):
         return super().with_sinks(request, state)[0], state[1]
 
 
-@SCALES
+@planted(KV_SCALE)
 class ScalesSwapped(Flash):
     """k_scale and v_scale change places."""
 
@@ -129,7 +126,7 @@ class ScalesSwapped(Flash):
         return replace(call, k_scale=call.v_scale, v_scale=call.k_scale)
 
 
-@SCALES
+@planted(KV_SCALE)
 class FirstHeadsScale(Flash):
     """Every head uses the first head's scales."""
 
@@ -137,7 +134,7 @@ class FirstHeadsScale(Flash):
         return super().dequantise(call, stored, None if scale is None else scale[:1])
 
 
-@SCALES
+@planted(KV_SCALE)
 class ScalesOnlyForFp8(Flash):
     """Scales beside a 16-bit cache are ignored."""
 
@@ -145,7 +142,7 @@ class ScalesOnlyForFp8(Flash):
         return super().dequantise(call, stored, scale if stored.element_size() == 1 else None)
 
 
-@SCALES
+@planted(KV_SCALE)
 class DequantisedValuesClamped(Flash):
     """An fp8 cache is clamped to 448 after it is scaled."""
 
@@ -154,7 +151,7 @@ class DequantisedValuesClamped(Flash):
         return values.clamp(-448, 448) if stored.element_size() == 1 else values
 
 
-@SCALES
+@planted(KV_SCALE)
 class E5m2ReadAsE4m3(Flash):
     """Every 8-bit cache is read as e4m3."""
 
@@ -164,7 +161,7 @@ class E5m2ReadAsE4m3(Flash):
         )
 
 
-@SCALES
+@planted(KV_SCALE)
 class WideFp8HeadsTruncated(Flash):
     """With an fp8 cache, channels past 256 are read as 0."""
 
@@ -175,7 +172,7 @@ class WideFp8HeadsTruncated(Flash):
         return values
 
 
-@DROPPED
+@planted(DROPPED)
 class WindowDroppedInLargeBatches(Flash):
     """The path for more than 128 requests has no window."""
 
@@ -183,7 +180,7 @@ class WindowDroppedInLargeBatches(Flash):
         return replace(call, window=None) if len(call.q_lens) > 128 else call
 
 
-@DROPPED
+@planted(DROPPED)
 class TreeDroppedWhenLong(Flash):
     """The path for more than 16,384 keys has no tree mask."""
 
@@ -191,7 +188,7 @@ class TreeDroppedWhenLong(Flash):
         return replace(call, tree_mask=None) if call.kv_lens.max() > 16384 else call
 
 
-@DROPPED
+@planted(DROPPED)
 class SoftcapDroppedInLargeFp16Batches(Flash):
     """In fp16 alone, the path for more than 64 requests has no softcap."""
 
@@ -199,7 +196,7 @@ class SoftcapDroppedInLargeFp16Batches(Flash):
         return replace(call, softcap=None) if call.q.dtype == torch.float16 and len(call.q_lens) > 64 else call
 
 
-@DROPPED
+@planted(DROPPED)
 class SinksOfAtMost32Heads(Flash):
     """Head 32 reads the sink of head 0."""
 
