@@ -1,4 +1,4 @@
-"""Time products with quantised weights on a GPU. docs/quantisation.md gives the method."""
+"""Time products with quantised weights on a GPU. docs/reference/quantisation.md gives the method."""
 
 import argparse
 import time

@@ -21,7 +21,7 @@ def lift(encoding, dtype):
 
 @triton.constexpr_function
 def _assembly(encoding, field, dtype, scale_dtype):
-    """PTX for two 16-bit weights at once, from the words $1, the scale's two parts $2 and $3, and an offset $4.
+    """PTX for two 16-bit weights at once, from the words $1, a scale's `high` and `low` parts, and an `offset`.
 
     An integer is set into the last bits of a float whose spacing is 1, and an offset takes that float away. A narrow
     float's bits are set into a bfloat16, which makes it 2^120 or 2^126 times too small. The scale makes up for all of
@@ -31,25 +31,31 @@ def _assembly(encoding, field, dtype, scale_dtype):
     if not COMPILED or not (dtype == tl.bfloat16 or (dtype == tl.float16 and encoding == "uint4" and whole)):
         return ""
     kind, base, one = ("bf16x2", 0x43004300, 0x3F803F80) if dtype == tl.bfloat16 else ("f16x2", 0x64006400, 0x3C003C00)
-    fma, signs, nibble = f"fma.rn.{kind}", 0x80008000, 4 * (field % 2)
-    # lop3 with 0xEA is (a & b) | c.
+    fma, signs = f"fma.rn.{kind}", 0x80008000
+    # lop3 with 0xEA is (a & b) | c. With 0xE4 it takes a's bits where c has ones, and b's elsewhere.
     value = {
-        "uint4": f"shr.b32 v, $1, {4 * field}; lop3.b32 v, v, 0x000F000F, {base}, 0xEA; {fma} v, v, one, $4;",
+        "uint4": f"shr.b32 v, $1, {4 * field}; lop3.b32 v, v, 0x000F000F, {base}, 0xEA; {fma} v, v, one, offset;",
         "int8": f"shr.b32 v, $1, {8 * field}; lop3.b32 c, v, 0x00800080, {base | signs}, 0xEA;"
         f"lop3.b32 v, v, 0x007F007F, {base}, 0xEA; {fma} v, v, one, c;",
         "e4m3": f"shl.b32 c, $1, {8 - 8 * field}; {'shr' if field else 'shl'}.b32 v, $1, 4; and.b32 v, v, 0x07F007F0;"
         f"lop3.b32 v, c, {signs}, v, 0xEA;",
-        # One multiplication copies the nibble to the sign's place and to the magnitude's.
-        "e2m1": f"shr.b32 v, $1, {field // 2 * 8}; and.b32 v, v, {0x000F000F << nibble};"
-        f"mul.lo.u32 v, v, {0x1040 >> nibble}; and.b32 v, v, 0x81C081C0;",
+        # Two shifts put the signs and the magnitudes of a byte's nibbles 6 bits further apart, for both fields at once.
+        "e2m1": ("mov.b32 c, $1; shr.b32 v, $1, 6;" if field > 1 else "shl.b32 c, $1, 8; shl.b32 v, $1, 2;")
+        + f"lop3.b32 v, c, v, 0xFE00FE00, 0xE4; shl.b32 v, v, {4 - 4 * (field % 2)}; and.b32 v, v, 0x81C081C0;",
     }[encoding]
     if scale_dtype is None and encoding in ("uint4", "int8"):
         scaled = "mov.b32 $0, v;"
     elif whole or scale_dtype == tl.uint8:
-        scaled = f"{fma} $0, v, $2, zero;"
+        scaled = f"{fma} $0, v, high, zero;"
     else:
-        scaled = f"{fma} c, v, $3, zero; {fma} $0, v, $2, c;"
-    return f"{{ .reg .b32 v, c, zero, one; mov.b32 zero, {signs}; mov.b32 one, {one}; {value} {scaled} }}"
+        scaled = f"{fma} c, v, low, zero; {fma} $0, v, high, c;"
+    # Each of the two weights brings these as pairs, and gives one half. Where both bring the same, this costs nothing.
+    picks = "".join(
+        f"xor.b32 c, ${at}, ${at + 1}; and.b32 c, c, 0xFFFF0000; xor.b32 {name}, ${at}, c;"
+        for at, name in ((2, "high"), (4, "low"), (6, "offset"))
+    )
+    constants = f"mov.b32 zero, {signs}; mov.b32 one, {one};"
+    return f"{{ .reg .b32 v, c, zero, one, high, low, offset; {constants} {picks} {value} {scaled} }}"
 
 
 @triton.jit
@@ -72,18 +78,49 @@ def _values(packed, FIELD: tl.constexpr, ENCODING: tl.constexpr):
 
 
 @triton.jit
-def _weights(
-    packed, scale, zero, FIELD: tl.constexpr, DTYPE: tl.constexpr, ENCODING: tl.constexpr, SCALES: tl.constexpr
-):
-    ASSEMBLY: tl.constexpr = _assembly(ENCODING, FIELD, DTYPE, SCALES)
+def as_float(scale):
+    """A scale's value, in float32."""
+    if scale.dtype == tl.uint8:
+        scale = (scale.to(tl.int32) << 23).to(tl.float32, bitcast=True)  # 2^-127 is flushed, as GPUs do
+    return scale.to(tl.float32)
+
+
+@triton.jit
+def _twice(value, DTYPE: tl.constexpr):
+    """Rounded to DTYPE, in both halves of an int32."""
+    ASSEMBLY: tl.constexpr = "cvt.rn.bf16x2.f32 $0, $1, $1;" if tl.bfloat16 == DTYPE else "cvt.rn.f16x2.f32 $0, $1, $1;"
+    return tl.inline_asm_elementwise(ASSEMBLY, "=r,r", [value], tl.int32, True, 1)
+
+
+@triton.jit
+def weights_of(packed, scale, zero, FIELD: tl.constexpr, DTYPE: tl.constexpr, ENCODING: tl.constexpr):
+    """One field's weights, each divided by `lift` and rounded once.
+
+    `scale` and `zero` are as stored, or None. This makes no tensor of its own, so Gluon can call it too.
+    """
+    ASSEMBLY: tl.constexpr = _assembly(ENCODING, FIELD, DTYPE, None if scale is None else scale.dtype)
+    RAISE: tl.constexpr = 96 if ENCODING == "e4m3" else 102 if ENCODING == "e2m1" else 0
+    EXPONENTS: tl.constexpr = 0x00800080  # the last bit of each, in a pair of bfloat16
     if ASSEMBLY != "":
-        raised = scale * (2.0**96 if ENCODING == "e4m3" else 2.0**102 if ENCODING == "e2m1" else 1.0)
-        high, offset = raised.to(DTYPE), (-128.0 if tl.bfloat16 == DTYPE else -1024.0) - zero
-        operands = [packed, high, (raised - high.to(tl.float32)).to(DTYPE), offset.to(DTYPE)]
-        tile = tl.inline_asm_elementwise(ASSEMBLY, "=r,r,r,r,r", operands, high.dtype, True, 2)
+        if scale is None:
+            high, low = (127 + RAISE) * EXPONENTS, 0
+        elif scale.dtype == tl.uint8:
+            high, low = scale.to(tl.int32) * EXPONENTS + RAISE * EXPONENTS, 0
+        else:
+            raised = scale.to(tl.float32) * 2.0**RAISE
+            high = _twice(raised, DTYPE)
+            low = _twice(raised - (high << 16).to(tl.float32, bitcast=True), DTYPE)  # read only in bfloat16
+        # A pair of -128 - zero, or of -1024 - zero.
+        BASE: tl.constexpr = (0xC300C300 if tl.bfloat16 == DTYPE else 0xE400E400) - (1 << 32)
+        operands = [packed, high, low, BASE if zero is None else zero.to(tl.int32) * 0x10001 + BASE]
+        tile = tl.inline_asm_elementwise(ASSEMBLY, "=r,r,r,r,r,r,r,r", operands, DTYPE.value, True, 2)
     else:
-        tile = ((_values(packed, FIELD, ENCODING) - zero) * scale).to(DTYPE)
-    return tile
+        tile = _values(packed, FIELD, ENCODING)
+        if zero is not None:
+            tile -= zero.to(tl.float32)
+        if scale is not None:
+            tile *= as_float(scale)
+    return tile.to(DTYPE)
 
 
 @triton.jit
@@ -103,10 +140,7 @@ def _load_narrow(base, start, at, place):
 @triton.jit
 def load_scales(scales, start, at, place):
     """In float32."""
-    scale = _load_narrow(scales, start, at, place)
-    if scale.dtype == tl.uint8:
-        scale = (scale.to(tl.int32) << 23).to(tl.float32, bitcast=True)  # 2^-127 is flushed, as GPUs do
-    return scale.to(tl.float32)
+    return as_float(_load_narrow(scales, start, at, place))
 
 
 @triton.jit
@@ -140,7 +174,6 @@ def load_weights(
     Without `scales` they are left out, and the tile is exact. What lies past the last column is finite, but not 0.
     """
     FIELDS: tl.constexpr = fields_of(ENCODING)
-    SCALES: tl.constexpr = None if scales is None else scales.dtype.element_ty
     packed = tl.load(words + tl.cast(chunk, tl.int64) * rows * 32 + (row[:, None] * 32 + tl.arange(0, 32)[None, :]))
     if GROUP % (32 * FIELDS) == 0:
         start, at = group_start(chunk * FIELDS * 32, rows, GROUP), row[:, None]
@@ -148,11 +181,13 @@ def load_weights(
         lane = tl.arange(0, 1 if GROUP % 32 == 0 else 32)[None, :, None]
         column = (chunk * FIELDS + tl.arange(0, FIELDS)[None, None, :]) * 32 + lane
         start, at = 0, group_start(tl.minimum(column, columns - 1), rows, GROUP) + row[:, None, None]
-    scale = tl.full(at.shape, 1.0, tl.float32) if scales is None else load_scales(scales, start, at, place)
-    zero = tl.zeros(at.shape, tl.float32) if zeros is None else _load_narrow(zeros, start, at, place).to(tl.float32)
-    scale, zero, tiles = _by_field(scale, FIELDS), _by_field(zero, FIELDS), ()
+    scale = None if scales is None else _by_field(_load_narrow(scales, start, at, place), FIELDS)
+    zero = None if zeros is None else _by_field(_load_narrow(zeros, start, at, place), FIELDS)
+    tiles = ()
     for field in tl.static_range(FIELDS):
-        tiles += (_weights(packed, scale[field], zero[field], field, DTYPE, ENCODING, SCALES),)
+        own_scale = None if scales is None else scale[field]
+        own_zero = None if zeros is None else zero[field]
+        tiles += (weights_of(packed, own_scale, own_zero, field, DTYPE, ENCODING),)
     if FIELDS == 2:
         whole = tl.join(tiles[0], tiles[1]).permute(0, 2, 1)
     else:
