@@ -3,7 +3,7 @@
 cpu    n-grams with SmolLM2-135M in float32: a request that copies its prompt, and two in which little or nothing holds
 gpu    a verify step of 4 tokens against a decode step, in the shape of Qwen3-0.6B with random bf16 weights
 
-docs/speculation.md gives the method.
+docs/reference/speculation.md gives the method.
 """
 
 import argparse
@@ -96,7 +96,7 @@ def echoing(folder: str, device: str, requests: int, **options: Any) -> Engine:
     """With so large an embedding, which is also the head, greedy decoding repeats the prompt's last token."""
     engine = Engine(folder, device, "bf16", pool_tokens=requests * 2 * CONTEXT, graphs=True, **options)
     assert engine.runner.model.embedding is not None
-    engine.runner.model.embedding.mul_(64)
+    engine.runner.model.embedding.mul_(1024)
     return engine
 
 

@@ -1,5 +1,6 @@
 """Verify steps get a head start too, with the Triton backend's own plans. Torch stands in for its kernels."""
 
+import itertools
 import random
 from collections import Counter
 from contextlib import suppress
@@ -116,10 +117,10 @@ def test_random_traffic_draws_the_tokens_of_plain_decoding(tmp_path, family, poo
     params = [SamplingParams(rng.randint(1, 40), 3.0, seed=seed, **rng.choice(EXTRAS)) for seed in range(14)]
     plain, done = plainly(folder, prompts, params), {}
     with start(folder, Knowing(plain), page_size=4, pool_tokens=pool_tokens, max_requests=5) as engine:
-        unsent, commit = list(zip(prompts, params, strict=True)), engine.scheduler.commit
+        unsent, commit, calls = list(zip(prompts, params, strict=True)), engine.scheduler.commit, itertools.count()
 
         def failing(*arguments):
-            if rng.random() < 0.04:
+            if next(calls) % 9 == 8:
                 raise Interrupted
             return commit(*arguments)
 
@@ -152,6 +153,19 @@ def test_ngrams_guess_a_repetition_with_a_head_start(tiny, landed):
     with start(tiny["qwen3"], "ngram") as engine:
         assert_same(engine.generate([[5, 6, 7]], **settings), plainly(tiny["qwen3"], [[5, 6, 7]], **settings))
         assert engine.stats().steps < 25 and landed[3, 3, True] > 8
+
+
+def test_guesses_keep_within_the_step_and_the_output(tiny, prompts, landed):
+    batch, steps = prompts(1, 2, 3), []
+    plain = plainly(tiny["llama"], batch, max_tokens=15, **GREEDY)
+    with start(tiny["llama"], Knowing(plain, errors=0), step_tokens=7) as engine:
+        prepare = engine.runner.prepare
+        engine.runner.prepare = lambda step, buffers: steps.append(step) or prepare(step, buffers)
+        assert_same(engine.generate(batch, max_tokens=15, **GREEDY), plain)
+    assert max(step.q_lens.sum() for step in steps) == 7 and landed.total() > 10
+    for step in steps:
+        for request_id, count, end in zip(step.request_ids, step.q_lens, step.kv_lens, strict=False):
+            assert end <= len(batch[request_id]) + 15 - (count > 1)
 
 
 @pytest.mark.parametrize("ending", ["abort", "update", "failure"])

@@ -15,7 +15,7 @@ from trueup_engine.ops.quantised import QuantisedMatrix
 from trueup_engine.trace import Recorder
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)  # not frozen, which would cost each step a microsecond a layer
 class LayerInputs:
     """The view of a step from a layer with a paged cache."""
 

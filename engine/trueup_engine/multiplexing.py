@@ -1,4 +1,4 @@
-"""A long prefill advances a few layers in each step, beside the decoding requests. docs/multiplexing.md.
+"""A long prefill advances a few layers in each step, beside the decoding requests. docs/reference/engine-api.md.
 
 Each step forks to a second CUDA stream and joins it again. So between steps all work is ordered on the caller's stream,
 and neither a page nor the allocator's memory can be used again while the other stream still has work for it.

@@ -13,6 +13,7 @@ from torch import Tensor
 from trueup_engine.backends.base import Buffers
 from trueup_engine.cache.manager import CacheManager, Lease
 from trueup_engine.replay import Replay
+from trueup_engine.runs import Runs
 from trueup_engine.speculation.choices import choose_rows
 from trueup_engine.speculation.drafts import Draft
 from trueup_engine.step import Step, last_indices
@@ -26,16 +27,15 @@ class HeadStart:
 
     def launch(self, before: Step, drawn: Tensor, replay: Replay) -> None:
         """`before` is under way and not yet committed. `drawn` will hold a token for each of its rows."""
-        step, places = self.step, None
+        step, places = self.step, list(range(len(self.leases)))
         if step.request_ids != before.request_ids:
             place_of = {request_id: place for place, request_id in enumerate(before.request_ids)}
-            places = np.array([place_of[request_id] for request_id in step.request_ids], np.int64)
+            places = [place_of[request_id] for request_id in step.request_ids]
         if step.slack is not None:
             self.hidden = replay.start(step, partial(choose_rows, replay, before, places, drawn))
             return
-        if places is not None:
-            drawn = _rows(drawn, (before.q_lens.cumsum(dtype=np.int64) - 1)[places])
-        self.hidden = replay.start(step, lambda _, run, __: run.token_ids[: step.rows].copy_(drawn))
+        roots = drawn if step.rows == before.rows else _rows(drawn, Runs.of(before.q_lens).firsts[places])
+        self.hidden = replay.start(step, lambda _, run, __: run.token_ids[: step.rows].copy_(roots))
 
     def land(self, cache: CacheManager) -> tuple[Step, Tensor] | None:
         """Once the step before is committed: the step that did run, but for its token ids, and its hidden state.

@@ -14,7 +14,7 @@ _LARGEST = 1e30  # still finite in float32
 
 @dataclass(frozen=True)
 class SamplingParams:
-    """docs/engine.md says what each field means."""
+    """docs/reference/engine-api.md says what each field means."""
 
     max_tokens: int | None = 32
     temperature: float = 0.0

@@ -45,7 +45,7 @@ class ReplayedDraws:
         padded = bucket_of(rows, 1)[0]
         buffers = self._buffers[padded]
         kept = buffers.scratch("hidden", (padded, hidden.shape[1]), hidden.dtype)
-        if len(hidden) == padded:
+        if hidden.shape[0] == padded:
             kept.copy_(hidden)
         else:
             kept[:rows] = hidden[:rows]

@@ -94,13 +94,17 @@ class Runner:
     def prepare(self, step: Step, buffers: StepBuffers) -> Pass:
         """All the host work of a step. It serves eager runs, capture and replay alike."""
         backend = self.backend_for(step)
-        columns = [step.token_ids, step.positions, *map(step.slots, step.page_tables)]
-        token_ids, positions, *by_pool = buffers.inputs.upload_each("rows", columns, np.int64)
+        if step.slack is None:
+            columns = [step.token_ids, step.positions, *map(step.slots, step.page_tables)]
+            token_ids, positions, *by_pool = buffers.inputs.upload_each("rows", columns, np.int64)
+        else:  # the device chooses them
+            shapes = ((step.rows,),) * (2 + len(step.page_tables))
+            token_ids, positions, *by_pool = buffers.inputs.scratch_each("rows", shapes, torch.int64)
         slots = dict(zip(step.page_tables, by_pool, strict=True))
         layers = {}
         for members in self.kinds if step.rows else ():
             first, retention = members[0], self.retentions[members[0]]
-            batch, kind_slots = step.ragged(retention, len(self.caches[first][0])), slots[retention]
+            batch, kind_slots = step.ragged(retention, self.caches[first][0].shape[0]), slots[retention]
             plan = self.mixers[first].plan(
                 self._for_trees if step.branches else self.storage, backend, batch, buffers.plans[first]
             )

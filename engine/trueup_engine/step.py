@@ -12,6 +12,7 @@ import numpy as np
 from trueup_engine.backends.base import Ragged
 from trueup_engine.cache.pages import JUNK_PAGE, PADDING_PAGE
 from trueup_engine.cache.states import ZEROS
+from trueup_engine.runs import Runs
 from trueup_engine.spec import Retention
 from trueup_engine.speculation.drafts import Draft
 
@@ -103,11 +104,16 @@ class Step:
 
     def slots(self, retention: Retention) -> np.ndarray:
         """int64 [rows]: page * page_size + offset, where each row's key is stored."""
-        pages, offsets = np.divmod(last_indices(self.kv_lens, self.q_lens), self.page_size)
-        owners = np.arange(len(self.q_lens)).repeat(self.q_lens)
-        slots = PADDING_PAGE * self.page_size + np.arange(self.rows, dtype=np.int64) % self.page_size
-        slots[: len(owners)] = self.page_tables[retention][owners, pages].astype(np.int64) * self.page_size + offsets
-        return slots
+        runs = Runs.of(self.q_lens)
+        return self.slots_at(retention, runs.owners, runs.from_each(self.kv_lens - self.q_lens), self.rows)
+
+    def slots_at(self, retention: Retention, requests: np.ndarray, keys: np.ndarray, rows: int) -> np.ndarray:
+        """int64 [rows]: those of these requests' keys, by index, and then slots for padding."""
+        pages, slots = np.divmod(keys, self.page_size)
+        slots += self.page_tables[retention][requests, pages] * np.int64(self.page_size)
+        if rows == len(slots):
+            return slots
+        return np.concatenate([slots, PADDING_PAGE * self.page_size + np.arange(len(slots), rows) % self.page_size])
 
     def ragged(self, retention: Retention, pool_pages: int | None = None) -> Ragged:
         table = self.page_tables[retention]
@@ -174,14 +180,12 @@ def page_table(rows: Sequence["array[int]"]) -> np.ndarray:
 
 def last_indices(ends: np.ndarray, counts: np.ndarray) -> np.ndarray:
     """int64: range(end - count, end) for each pair, joined."""
-    totals = counts.cumsum(dtype=np.int64)
-    starts = (ends - totals).repeat(counts)
-    return starts + np.arange(len(starts), dtype=np.int64)
+    return Runs.of(counts).from_each(ends - counts)
 
 
 def _grown(values: np.ndarray, shape: tuple[int, ...], fill: int | tuple[int, ...] = 0) -> np.ndarray:
     if values.shape == shape:
         return values
-    grown = np.full(shape, fill, values.dtype)
+    grown = np.full(shape, fill, values.dtype) if fill else np.zeros(shape, values.dtype)
     grown[tuple(map(slice, values.shape))] = values
     return grown

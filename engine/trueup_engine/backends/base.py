@@ -84,10 +84,10 @@ class Buffers:
         return kept
 
     def upload(self, name: str, values: np.ndarray) -> Tensor:
-        host = torch.from_numpy(np.ascontiguousarray(values))
-        if host.nbytes > _ASYNCHRONOUS_BYTES and self.device.type == "cuda":
+        host = torch.from_numpy(values := np.ascontiguousarray(values))
+        if values.nbytes > _ASYNCHRONOUS_BYTES and self.device.type == "cuda":
             host = host.pin_memory()
-        return self.scratch(name, tuple(host.shape), host.dtype).copy_(host, non_blocking=True)
+        return self.scratch(name, values.shape, host.dtype).copy_(host, non_blocking=True)
 
     def upload_each(
         self, name: str, tables: Sequence[np.ndarray], dtype: type, shapes: Shapes = ()
@@ -97,11 +97,20 @@ class Buffers:
         *starts, size = _packed(shapes)
         packed = np.zeros(size, dtype)  # type: ignore[var-annotated]
         for table, start in zip(tables, starts, strict=True):
-            packed[start : start + table.size] = table.ravel()
-        uploaded = self.upload(name, packed)
+            if table.size:
+                packed[start : start + table.size] = table.ravel()
+        return self._split(name, self.upload(name, packed), shapes)
+
+    def scratch_each(self, name: str, shapes: Shapes, dtype: torch.dtype) -> tuple[Tensor, ...]:
+        """The memory that `upload_each` fills."""
+        return self._views.get((name, shapes)) or self._split(
+            name, self.scratch(name, _packed(shapes)[-1:], dtype), shapes
+        )
+
+    def _split(self, name: str, whole: Tensor, shapes: Shapes) -> tuple[Tensor, ...]:
         if (views := self._views.get((name, shapes))) is None:
-            pairs = zip(starts, shapes, strict=True)
-            views = tuple(uploaded[start : start + math.prod(shape)].view(shape) for start, shape in pairs)
+            pairs = zip(_packed(shapes), shapes, strict=False)
+            views = tuple(whole[start : start + math.prod(shape)].view(shape) for start, shape in pairs)
             if self.static:
                 self._views[name, shapes] = views
         return views
@@ -114,7 +123,7 @@ def _packed(shapes: Shapes) -> tuple[int, ...]:
 
 
 class Backend(ABC):
-    """Paged attention, and the other operations in `ops`. docs/kernels.md has the contracts."""
+    """Paged attention, and the other operations in `ops`. docs/reference/operations.md has the contracts."""
 
     name: str
     ops: Ops = Ops()

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 
 import numpy as np
 import torch
@@ -10,7 +11,7 @@ from torch import Tensor
 
 from trueup_engine import kernels
 from trueup_engine.backends.base import AttentionSpec, Backend, Buffers, Ragged
-from trueup_engine.backends.sharing import LEAST_KEYS, LEVELS, Span, shared_spans
+from trueup_engine.backends.sharing import LEAST_KEYS, LEVELS, Span, shared_spans, shares_pages
 from trueup_engine.backends.tiling import (
     Chip,
     Tiling,
@@ -25,6 +26,7 @@ from trueup_engine.backends.work import Share, Work
 from trueup_engine.kernels.ops import DETERMINISTIC_OPS, TRITON_OPS
 
 WIDEST_HEAD = 1024
+_FEW_REQUESTS = 32
 
 
 @dataclass(frozen=True)
@@ -83,7 +85,10 @@ class TritonBackend(Backend):
     def plan(self, spec: AttentionSpec, batch: Ragged, buffers: Buffers) -> FlashPlan:
         seen = Visibility.of(spec, batch)
         chip = self._chip(spec)
-        tilings, work = _share_out(spec, chip, batch, seen, buffers.static, self.invariant)
+        if chip and buffers.static and _repeats(spec, batch):
+            tilings, work = _share_out_again(spec, chip, batch, self.invariant)
+        else:
+            tilings, work = _share_out(spec, chip, batch, seen, buffers.static, self.invariant)
 
         tables = seen.low, seen.high, batch.page_table, work.pieces, work.merges, *work.items
         shapes = (batch.tokens,), (batch.tokens,), *[table.shape for table in tables[2:]]
@@ -166,6 +171,40 @@ def _merge_block(spec: AttentionSpec, plan: FlashPlan) -> tuple[int, int, int]:
         return min(power_of_two(len(plan.merges)), 128), 4, power_of_two(spec.dv)
     rows_each = len(plan.merges) * spec.kv_heads * -(-spec.dv // 128) / plan.chip.multiprocessors
     return (1, 32, 128) if rows_each <= 2 else (4, 8, 128) if rows_each <= 32 else (16, 4, 128)
+
+
+def _repeats(spec: AttentionSpec, batch: Ragged) -> bool:
+    """Whether the work is likely to be that of the step before, but for where each request's keys end."""
+    whole = spec.causal and spec.window is None and spec.chunk is None and batch.tree_mask is None
+    return whole and len(batch.q_lens) <= _FEW_REQUESTS and not shares_pages(batch, spec.page_size)
+
+
+def _share_out_again(spec: AttentionSpec, chip: Chip, batch: Ragged, invariant: bool) -> tuple[list[Tiling], Work]:
+    """`_share_out` for static buffers. With few requests the host sets the pace, so it is kept for a block of keys."""
+    narrow, wide = [invariant_tiling(spec, chip)] * 2 if invariant else gpu_tilings(spec, chip)
+    step, width = min(narrow.step, wide.step), batch.page_table.shape[1]
+    rounded = tuple([min(keys + -keys % step, width * spec.page_size) for keys in batch.kv_lens.tolist()])
+    tilings, work = _rounded_share(spec, chip, tuple(batch.q_lens.tolist()), rounded, batch.tokens, width, invariant)
+    launches = [items.copy() for items in work.items]
+    for items in launches:
+        np.minimum(items[:, 4], batch.kv_lens[items[:, 0]], out=items[:, 4])
+    return tilings, Work(launches, work.pieces, work.merges, work.partials)
+
+
+@lru_cache(maxsize=8)
+def _rounded_share(
+    spec: AttentionSpec,
+    chip: Chip,
+    q_lens: tuple[int, ...],
+    kv_lens: tuple[int, ...],
+    tokens: int,
+    width: int,
+    invariant: bool,
+) -> tuple[list[Tiling], Work]:
+    """Its prefixes are too long, but only a tree's are read."""
+    table = np.arange(len(q_lens) * width, dtype=np.int32).reshape(-1, width)
+    batch = Ragged(np.array(q_lens, np.int32), np.array(kv_lens, np.int32), table, tokens)
+    return _share_out(spec, chip, batch, Visibility.of(spec, batch), True, invariant)
 
 
 def _share_out(

@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from trueup_engine.backends.base import Ragged
+
 LEVELS = 2  # the most shared spans in one request
 LEAST_KEYS = 128  # in a span
 LEAST_SAVED = 512  # reads of a key, for a span to repay the merging of its results
@@ -16,6 +18,15 @@ class Span(NamedTuple):
     requests: np.ndarray
     start: int
     stop: int
+
+
+def shares_pages(batch: Ragged, page_size: int) -> bool:
+    """False only if `shared_spans` would find none."""
+    least = -(-LEAST_KEYS // page_size)
+    if len(batch.kv_lens) < 2 or batch.page_table.shape[1] < least:
+        return False
+    marks = batch.page_table[batch.kv_lens > least * page_size, least - 1].tolist()
+    return len(set(marks)) < len(marks)
 
 
 def shared_spans(

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from trueup_engine.backends.base import AttentionSpec, Ragged
+from trueup_engine.runs import Runs
 
 QUERY_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 FP8_DTYPES = (torch.float8_e4m3fn, torch.float8_e5m2)
@@ -49,7 +50,7 @@ class Visibility:
     """A query sees the keys whose positions are in [low, high). In a tree, the mask must also allow a new key.
 
     A key's position is its index, except for the new keys of a tree, where it is that token's own `high - 1`.
-    With slack, `prefix` and `low` are the least that they can be, and `high` the most.
+    With slack, `low` is the least that it can be, and the rest are the most.
     """
 
     first_token: np.ndarray  # [requests]
@@ -60,16 +61,16 @@ class Visibility:
     @classmethod
     def of(cls, spec: AttentionSpec, batch: Ragged) -> "Visibility":
         prefix = batch.kv_lens - batch.q_lens
-        request, depth = enumerate_runs(batch.q_lens)
+        request, depth, first_token = Runs.of(batch.q_lens)
         if len(request) > batch.tokens:
             raise ValueError(f"q_lens add up to {len(request)}, but q has {batch.tokens} tokens")
         if spec.cross:
             if (unanswerable := (batch.q_lens > 0) & (batch.kv_lens == 0)).any():
                 raise ValueError(f"request {unanswerable.argmax()} has queries and no keys")
             prefix = prefix.clip(0)
-        if prefix.min(initial=0) < 0:
+        if min(prefix.tolist(), default=0) < 0:
             raise ValueError(f"request {prefix.argmin()} has more queries than keys")
-        if batch.kv_lens.max(initial=0) > batch.page_table.shape[1] * spec.page_size:
+        if max(batch.kv_lens.tolist(), default=0) > batch.page_table.shape[1] * spec.page_size:
             raise ValueError(f"request {batch.kv_lens.argmax()} has more keys than its row of the page table holds")
         if batch.tree_mask is not None:
             if batch.tree_mask.shape[1] < batch.q_lens.max(initial=0):
@@ -79,9 +80,9 @@ class Visibility:
         position = prefix[request] + depth
         high = position + 1 if spec.causal else batch.kv_lens[request].astype(np.int64)
         if batch.slack is not None:
-            prefix, position = prefix - batch.slack, position - batch.slack[request]
+            position = position - batch.slack[request]
         low = np.zeros(len(position), np.int64) if spec.window is spec.chunk is None else first_seen(spec, position)
-        return cls(batch.q_lens.cumsum() - batch.q_lens, prefix, low, high)
+        return cls(first_token, prefix, low, high)
 
     def open_prefix(self, batch: Ragged) -> np.ndarray:
         """[requests]: the prefix if the request has queries and they all see the whole of it, and else 0."""

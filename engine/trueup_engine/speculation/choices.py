@@ -5,8 +5,8 @@ its rows are those from the nth on, and the first of them takes the token that w
 """
 
 from collections.abc import Sequence
-from dataclasses import replace
-from functools import partial
+from functools import lru_cache, partial
+from itertools import chain
 
 import numpy as np
 import torch
@@ -15,69 +15,70 @@ from torch import Tensor
 from trueup_engine.layers import Pass
 from trueup_engine.replay import Bucket, Replay
 from trueup_engine.runner import Runner
-from trueup_engine.step import Step, last_indices
+from trueup_engine.runs import Runs
+from trueup_engine.step import Step
 
 _NO_GUESS = -1
 
 
 def choose_rows(
-    replay: Replay, before: Step, places: np.ndarray | None, drawn: Tensor, step: Step, run: Pass, bucket: Bucket
+    replay: Replay, before: Step, places: Sequence[int], drawn: Tensor, step: Step, run: Pass, bucket: Bucket
 ) -> None:
-    """Rewrite `run`, which was prepared for the longest outcome of the step `before`. `step` is padded.
+    """Fill in the rows of `run`, which was planned for the longest outcome of the step `before`. `step` is padded.
 
-    `places` says where its requests stand in `before`, if that has others too. `drawn` has a token for each row there.
+    `places` says where its requests stand in `before`, and `drawn` has a token for each row there.
     """
-    nodes, buffers = replay.most_tokens, bucket.buffers[0].inputs
-    tables = *_verdicts(before, places, len(step.q_lens), nodes), *_strips(step, nodes)
-    sources, *uploaded = buffers.upload_each("choices", tables, np.int64)
-    tokens = torch.index_select(drawn, 0, sources, out=buffers.scratch("drawn", sources.shape, torch.int64))
+    assert step.slack is not None
+    nodes, buffers, lengths = replay.most_tokens, bucket.buffers[0].inputs, step.q_lens + step.slack
+    sources, rows = _indices(before.q_lens.tobytes(), tuple(places), step.q_lens.tobytes(), step.rows, nodes)
+    guesses, unused = list[int](), (_NO_GUESS,) * nodes
+    for place in places:
+        guesses += (*before.drafts[place].tokens, *unused)[:nodes] if before.drafts else unused
+    strips, size = Runs.of(lengths), _strip_rows(step.rows, len(lengths), nodes)
+    positions = strips.from_each(step.kv_lens - lengths)
+    slots = [step.slots_at(retention, strips.owners, positions, size) for retention in step.page_tables]
+    tables = sources, rows, np.array(guesses), np.fromiter(chain(*step.coming), np.int64), positions, *slots
+    shapes = sources.shape, rows.shape, sources.shape, *[(size,)] * (2 + len(slots))
+    drawn_rows, *uploaded = buffers.upload_each("choices", tables, np.int64, shapes)
+    tokens = torch.index_select(drawn, 0, drawn_rows, out=buffers.scratch("drawn", sources.shape, torch.int64))
     if bucket.chooser:
         bucket.chooser([])
     else:
-        choose = partial(_choose, replay.runner, run, tokens, *uploaded)
+        choose = partial(_choose, replay.runner, run, tokens.view(-1, nodes), *uploaded)
         choose()
         bucket.chooser = replay.graphs.capture(choose)
 
 
-def _verdicts(before: Step, places: np.ndarray | None, requests: int, nodes: int) -> tuple[np.ndarray, np.ndarray]:
-    """Each node's row in `before`, [requests * nodes], and the guess that follows it, [requests, nodes]."""
-    counts = before.q_lens[:, None]
-    guesses = np.full((len(counts), nodes), _NO_GUESS, np.int64)
-    guesses[np.arange(1, nodes + 1) < counts] = [token for draft in before.drafts for token in draft.tokens]
-    rows = counts.cumsum(0) - np.maximum(counts - np.arange(nodes), 1)
-    if places is not None or requests != len(counts):
-        chosen = np.zeros(requests, np.int64)  # a padding request repeats the first
-        live = np.arange(len(counts)) if places is None else places
-        chosen[: len(live)] = live
-        rows, guesses = rows[chosen], guesses[chosen]
-    return rows.ravel(), guesses
+def _strip_rows(rows: int, requests: int, nodes: int) -> int:
+    """The most that the strips can have, and then one strip for all padding rows."""
+    return rows + requests * (nodes - 1) + nodes
 
 
-def _strips(step: Step, nodes: int) -> Sequence[np.ndarray]:
-    """For each row its request, its place if no guess holds, and whether it is a root. Then the strips' columns."""
-    assert step.slack is not None
-    lengths = step.q_lens + step.slack
-    size, live = step.rows + len(lengths) * (nodes - 1) + nodes, int(step.q_lens.sum())
-    owners, places, roots = np.zeros((3, step.rows), np.int64)
-    owners[:live] = np.arange(len(lengths)).repeat(step.q_lens)
-    places[:live], places[live:] = last_indices(lengths.cumsum() - step.slack, step.q_lens), size - nodes
-    roots[(step.q_lens.cumsum() - step.q_lens)[: len(step.request_ids)]] = 1
-    tokens, positions = np.zeros((2, size), np.int64)
-    coming = [token for each in step.coming for token in each]
-    tokens[: len(coming)], positions[: len(coming)] = coming, last_indices(step.kv_lens, lengths)
-    strips = replace(step, token_ids=tokens, positions=positions, q_lens=lengths)
-    return owners, places, roots, tokens, positions, *map(strips.slots, step.page_tables)
+@lru_cache(maxsize=16)
+def _indices(
+    before: bytes, places: tuple[int, ...], now: bytes, rows: int, nodes: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """From the two steps' `q_lens`: each node's row in the first, [requests * nodes], and a table [3, rows].
+
+    That has each row's request, its place in the strips if no guess holds, and whether it is a root.
+    """
+    earlier, q_lens = np.frombuffer(before, np.int32), np.frombuffer(now, np.int32)
+    slack, ends = earlier[list(places), None] - 1, earlier.cumsum()[list(places), None]
+    sources, table = np.zeros((len(q_lens), nodes), np.int64), np.zeros((3, rows), np.int64)
+    sources[: len(places)] = ends - 1 - np.maximum(slack - np.arange(nodes), 0)
+    owners, depths, _ = Runs.of(q_lens)
+    table[1] = _strip_rows(rows, len(q_lens), nodes) - nodes
+    table[:, : len(owners)] = owners, np.arange(len(owners)) + (slack.cumsum() - slack[:, 0])[owners], depths == 0
+    return sources.ravel(), table
 
 
-def _choose(runner: Runner, run: Pass, drawn: Tensor, *tables: Tensor) -> Tensor:
-    """It can be captured."""
-    guesses, owners, places, roots, tokens, positions, *slots = tables
-    drawn = drawn.view(guesses.shape)
-    held = (drawn == guesses).view(torch.uint8).argmin(1)[owners]  # the first that fails; the last always does
+def _choose(runner: Runner, run: Pass, drawn: Tensor, rows: Tensor, guesses: Tensor, *columns: Tensor) -> Tensor:
+    """`drawn` is [requests, nodes], and `guesses` has the token that follows each node. It can be captured."""
+    (owners, places, roots), (tokens, positions, *slots) = rows, columns
+    held = (drawn == guesses.view_as(drawn)).view(torch.uint8).argmin(1)[owners]  # the first to fail; the last does
     chosen = places + held
     torch.where(roots > 0, drawn[owners, held], tokens[chosen], out=run.token_ids)
-    torch.index_select(positions, 0, chosen, out=run.positions)
-    for column, own in zip(slots, run.slots, strict=True):
+    for column, own in zip((positions, *slots), (run.positions, *run.slots), strict=True):
         torch.index_select(column, 0, chosen, out=own)
     runner.follow(run)
     return held
