@@ -6,7 +6,7 @@ a time to bound memory.
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -87,14 +87,41 @@ def key_blocks(stored: np.ndarray, scale: np.ndarray | None) -> Iterator[tuple[s
         yield slice(start, start + step), block
 
 
+def _least_rows(keys: int) -> int:
+    """Of a block, so that widening its keys costs little beside its products."""
+    return min(max(8 * SCORES_PER_BLOCK // max(1, keys), 16), 64)
+
+
+def head_groups(
+    q: np.ndarray, k: np.ndarray, v: np.ndarray, options: Options
+) -> Iterator[tuple[slice, tuple[np.ndarray, np.ndarray, np.ndarray, Options]]]:
+    """Heads are independent. These are a few KV heads at a time, each with its query heads' places."""
+    (queries, q_heads, _), (keys, kv_heads, _) = q.shape, k.shape
+    group = _group(q, k, options)
+    step = max(1, SCORES_PER_BLOCK // max(1, keys * min(queries * group, _least_rows(keys))))
+    for first in range(0, kv_heads, step):
+        own, served = slice(first, first + step), slice(first * group, min((first + step) * group, q_heads))
+        sinks, k_scale, v_scale = (
+            None if values is None else values[heads]
+            for values, heads in ((options.sinks, served), (options.k_scale, own), (options.v_scale, own))
+        )
+        theirs = replace(options, sinks=sinks, k_scale=k_scale, v_scale=v_scale)
+        yield served, (q[:, served], k[:, own], v[:, own], theirs)
+
+
+def _group(q: np.ndarray, k: np.ndarray, options: Options) -> int:
+    (queries, q_heads, _), (keys, kv_heads, _) = q.shape, k.shape
+    if q_heads % kv_heads or keys < (queries if options.causal else min(queries, 1)):
+        raise ValueError(f"{queries} queries of {q_heads} heads do not fit {keys} keys of {kv_heads} heads")
+    return q_heads // kv_heads
+
+
 def attention_blocks(q: np.ndarray, k: np.ndarray, v: np.ndarray, options: Options) -> Iterator[Block]:
     """The whole computation with its intermediate values, a few queries at a time."""
     (queries, q_heads, dk), (keys, kv_heads, _) = q.shape, k.shape
-    if q_heads % kv_heads or keys < (queries if options.causal else min(queries, 1)):
-        raise ValueError(f"{queries} queries of {q_heads} heads do not fit {keys} keys of {kv_heads} heads")
-    group = q_heads // kv_heads
+    group = _group(q, k, options)
     head_sinks = np.full(q_heads, -np.inf) if options.sinks is None else options.sinks.astype(np.float64)
-    step = max(1, SCORES_PER_BLOCK // max(1, keys * q_heads), 16 // q_heads)
+    step = max(1, SCORES_PER_BLOCK // max(1, keys * q_heads), _least_rows(keys) // q_heads)
     for start in range(0, queries, step):
         which = slice(start, min(start + step, queries))
         visible = visibility(queries, keys, options, which)
@@ -123,9 +150,10 @@ def attention(
     """The output [queries, q_heads, dv] and the natural log-sum-exp [queries, q_heads]. See `Options`."""
     out = np.empty((*q.shape[:2], v.shape[-1]))
     lse = np.empty(q.shape[:2])
-    for block in attention_blocks(q, k, v, Options(scale, **options)):
-        out[block.queries] = block.by_query(block.out)
-        lse[block.queries] = block.by_query(block.lse)[..., 0]
+    for heads, sequence in head_groups(q, k, v, Options(scale, **options)):
+        for block in attention_blocks(*sequence):
+            out[block.queries, heads] = block.by_query(block.out)
+            lse[block.queries, heads] = block.by_query(block.lse)[..., 0]
     return out, lse
 
 

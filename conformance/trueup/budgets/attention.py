@@ -22,7 +22,7 @@ from trueup.budgets.core import BOUNDED, FLUSHED, U32, Expected, accumulation, f
 from trueup.dtypes import FP8
 from trueup.precision import STANDARD, Precision
 from trueup_reference.rounding import underflow_error, unit_roundoff
-from trueup_reference.softmax_attention import Block, Options, attention_blocks, key_blocks
+from trueup_reference.softmax_attention import Block, Options, attention_blocks, head_groups, key_blocks
 
 TF32 = 2.0**-10  # 10 stored bits, and tensor cores truncate the rest
 FAST_TANH = 2.0**-11  # the documented relative error of PTX's tanh.approx.f32
@@ -84,11 +84,13 @@ def expected_attention(
     roundoff = Roundoff.of(dtype, kv_dtype or dtype, options, precision)
     out, out_spread = np.empty((2, *q.shape[:2], v.shape[-1]))
     lse, lse_spread = np.empty((2, *q.shape[:2], 1))
-    for block in attention_blocks(q, k, v, options):
-        out_variance, lse_variance = _variances(block, k[block.keys], v[block.keys], options, roundoff)
-        out[block.queries], lse[block.queries] = block.by_query(block.out), block.by_query(block.lse)
-        out_spread[block.queries] = block.by_query(np.sqrt(out_variance + floor(dtype) ** 2))
-        lse_spread[block.queries] = block.by_query(np.sqrt(lse_variance))
+    for heads, (queries, keys, values, theirs) in head_groups(q, k, v, options):
+        for block in attention_blocks(queries, keys, values, theirs):
+            out_variance, lse_variance = _variances(block, keys[block.keys], values[block.keys], theirs, roundoff)
+            place = block.queries, heads
+            out[place], lse[place] = block.by_query(block.out), block.by_query(block.lse)
+            out_spread[place] = block.by_query(np.sqrt(out_variance + floor(dtype) ** 2))
+            lse_spread[place] = block.by_query(np.sqrt(lse_variance))
     return Expected(out, out_spread, dtype), Expected(lse[..., 0], lse_spread[..., 0], "fp32")
 
 

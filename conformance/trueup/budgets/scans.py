@@ -29,6 +29,7 @@ add up.
 """
 
 import math
+from itertools import islice
 
 import numpy as np
 
@@ -40,6 +41,7 @@ from trueup_reference.rounding import unit_roundoff
 
 CHUNK = 64  # tokens of a triangular solve; twice as many fit in the headroom
 LONGEST = 256
+_BLOCK = 64  # tokens that meet all earlier ones in one product; it has no bearing on the budget
 
 
 def _memory(log_decay: np.ndarray) -> np.ndarray:
@@ -65,9 +67,31 @@ def _read(keys: np.ndarray, x: np.ndarray) -> np.ndarray:
     return keys @ x[:, :, None]
 
 
-def _weighed(overlaps: np.ndarray, sizes: np.ndarray) -> np.ndarray:
-    """[heads, dv]: the sum over tokens of overlap^2 * size."""
-    return ((overlaps * overlaps).mT @ sizes)[:, 0]
+def _overlaps(scan: Scan, block: slice, remaining: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """(gain k . z)^2 and (q . z)^2, each [heads, the block's tokens, tokens so far]. Carries z through the block.
+
+    Earlier tokens' z all change by one linear map, so the rows of an identity matrix go through in their place.
+    """
+    (heads, _, dk), first, count = remaining.shape, block.start, block.stop - block.start
+    basis = dk if first else 0
+    rows = np.zeros((heads, basis + count, dk))
+    rows[:, :basis] = np.eye(basis, dk)
+    reads = np.zeros((2, heads, count, basis + count))
+    for nth, now in enumerate(range(first, block.stop)):
+        k, before = scan.k[now], rows[:, : basis + nth]
+        before *= np.exp(-scan.rate * scan.interval[now])[:, None]
+        if scan.corrects:
+            erased = scan.gain[now][:, None] * _read(before, k)
+            before -= erased * k[:, None]
+            reads[0, :, nth, : basis + nth] = erased[..., 0]
+        rows[:, basis + nth] = k
+        reads[1, :, nth, : basis + nth + 1] = _read(rows[:, : basis + nth + 1], scan.q[now])[..., 0]
+    if first:
+        reads = np.concatenate([reads[..., :dk] @ remaining[:, :first].mT, reads[..., dk:]], axis=-1)
+        remaining[:, :first] = remaining[:, :first] @ rows[:, :dk]
+    remaining[:, block] = rows[:, basis:]
+    by_key, by_query = np.square(reads, out=reads)
+    return by_key, by_query
 
 
 def expected_scan(
@@ -86,32 +110,31 @@ def expected_scan(
     remaining, decayed = np.zeros((2, heads, tokens, dk))  # z and d k
     written, own, sizes = np.zeros((3, heads, tokens, dv))
     out, variance = np.zeros((2, tokens, heads, dv))
-    for now, (new, state, out[now]) in enumerate(scan.steps(state)):  # noqa: B020
-        q, k, v, gain, decay = scan.q[now], scan.k[now], scan.v[now], scan.gain[now], np.exp(log_decay[now])[:, None]
-        recent, so_far = slice(max(0, now - CHUNK), now + 1), slice(now + 1)
-        largest *= decay * decay
-        summed *= decay * decay
-        remaining[:, :now] *= decay
-        written[:, now] = new
+    steps = scan.steps(state)
+    for first in range(0, tokens, _BLOCK):
+        block = slice(first, min(first + _BLOCK, tokens))
+        by_key, by_query = _overlaps(scan, block, remaining)
+        for now, (new, state, out[now]) in enumerate(islice(steps, _BLOCK), first):
+            q, k, v, gain = scan.q[now], scan.k[now], scan.v[now], scan.gain[now]
+            recent, decay = slice(max(0, now - CHUNK), now + 1), np.exp(log_decay[now])[:, None]
+            largest *= decay * decay
+            summed *= decay * decay
+            written[:, now] = new
+            if scan.corrects:
+                decayed[:, recent] *= decay
+                decayed[:, now] = k
+                since = np.cumsum((_read(decayed[:, recent], k) * written[:, recent])[:, ::-1], axis=1)
+                recalled = np.square(_read(state, k).mT - since).max(1)
+                own[:, now] = gain * gain * (v * v + _read(largest + summed, k * k)[..., 0] + recalled)
+                by_query[:, now - first, recent] += np.square(_read(decayed[:, recent], q)[..., 0])
+            else:
+                sizes[:, now] = new * new + memory * (U32 * v) ** 2 / relative
+            np.maximum(largest, state * state, out=largest)
+            summed += (new * new)[:, :, None] * (k * k)[:, None]
+            variance[now] = _read(largest + summed, q * q)[..., 0]
         if scan.corrects:
-            decayed[:, recent] *= decay
-            decayed[:, now] = k
-            since = np.cumsum((_read(decayed[:, recent], k) * written[:, recent])[:, ::-1], axis=1)
-            recalled = np.square(_read(state, k).mT - since).max(1)
-            own[:, now] = gain * gain * (v * v + _read(largest + summed, k * k)[..., 0] + recalled)
-            overlaps = gain[:, None] * _read(remaining[:, :now], k)
-            sizes[:, now] = own[:, now] + _weighed(overlaps, own[:, :now])
-            remaining[:, :now] -= overlaps * k[:, None]
-        else:
-            sizes[:, now] = new * new + memory * (U32 * v) ** 2 / relative
-        remaining[:, now] = k
-        np.maximum(largest, state * state, out=largest)
-        summed += (new * new)[:, :, None] * (k * k)[:, None]
-        variance[now] = _read(largest + summed, q * q)[..., 0] + _weighed(
-            _read(remaining[:, so_far], q), sizes[:, so_far]
-        )
-        if scan.corrects:
-            variance[now] += _weighed(_read(decayed[:, recent], q), sizes[:, recent])
+            sizes[:, block] = own[:, block] + by_key @ own[:, : block.stop]
+        variance[block] += (by_query @ sizes[:, : block.stop]).swapaxes(0, 1)
 
     for each in (np.abs(state).max(-1), np.abs(written).max(1, initial=0), np.abs(scan.v).max(0, initial=0)):
         peak = np.maximum(peak, each)
