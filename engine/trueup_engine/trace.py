@@ -18,6 +18,8 @@ from trueup_engine.groups import Share
 from trueup_engine.parallel.journal import Collective
 from trueup_engine.step import Step
 
+_QUEUED_BYTES = 1 << 20  # a larger tensor is waited for, since a queued copy holds pinned memory
+
 
 @dataclass(frozen=True)
 class OpRecord:
@@ -69,11 +71,23 @@ class Recorder:
     """Collects the records of one step of each lane."""
 
     def __init__(self, steps: Sequence[Step], layers: Collection[int] | None) -> None:
-        self.records: list[OpRecord] = []
+        self._records: list[OpRecord] = []
+        self._arriving: list[tuple[torch.cuda.Event, OpRecord]] = []
         self._layers = layers
         self._request_ids = np.concatenate([step.row_requests for step in steps])
         self._positions = np.concatenate([step.positions for step in steps])
         self._rows = np.arange(len(self._request_ids))
+
+    @property
+    def records(self) -> list[OpRecord]:
+        """This waits for the device. To wait at each tensor would be slow on a GPU that other processes use too."""
+        with torch.inference_mode(False):
+            for copied, record in self._arriving:
+                copied.synchronize()
+                for tensors in (record.inputs, record.outputs):
+                    tensors.update({name: each.clone() for name, each in tensors.items() if each.is_pinned()})
+        self._arriving.clear()
+        return self._records
 
     def on(self, rows: np.ndarray) -> "Recorder":
         """Into the same records, for tensors that hold these rows. -1 is padding."""
@@ -108,7 +122,10 @@ class Recorder:
 
         with torch.inference_mode(False):  # so that the copies are ordinary tensors
             identity = self._request_ids[rows], self._positions[rows], rows
-            self.records.append(OpRecord(layer, op, copies(inputs), copies(outputs), *identity, shares, partial))
+            self._records.append(OpRecord(layer, op, copies(inputs), copies(outputs), *identity, shares, partial))
+        for device in {each.device for each in (*inputs.values(), *outputs.values()) if each is not None}:
+            if device.type == "cuda":
+                self._arriving.append((torch.cuda.current_stream(device).record_event(), self._records[-1]))
 
     def merged(self) -> list[OpRecord]:
         """One record for each operation, where it has run for each half of a step or each node of a draft."""
@@ -129,8 +146,13 @@ class Recorder:
 
 def _taken(tensor: Tensor, rows: np.ndarray) -> Tensor:
     leading = not len(rows) or rows[-1] == len(rows) - 1
-    chosen = tensor[: len(rows)] if leading else tensor[torch.from_numpy(rows)]
-    return chosen.to("cpu", copy=True, memory_format=torch.contiguous_format)
+    chosen = (
+        tensor[: len(rows)]
+        if leading
+        else tensor[torch.from_numpy(rows).to(tensor.device, non_blocking=tensor.is_cuda)]
+    )
+    queued = tensor.is_cuda and chosen.nbytes <= _QUEUED_BYTES
+    return chosen.to("cpu", non_blocking=queued, copy=True, memory_format=torch.contiguous_format)
 
 
 def _dump(trace: StepTrace, folder: Path) -> None:

@@ -31,7 +31,7 @@ def to_tensor(array: np.ndarray, device: str) -> "Tensor":
     import torch
 
     bits = torch.from_numpy(array.view(f"i{array.itemsize}")).clone(memory_format=torch.contiguous_format)
-    return bits.view(getattr(torch, array.dtype.name)).to(device)
+    return bits.view(getattr(torch, array.dtype.name)).to(device, non_blocking=device.startswith("cuda"))
 
 
 def _strided(tensor: "Tensor") -> "Tensor":

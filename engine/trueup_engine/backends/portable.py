@@ -126,8 +126,13 @@ class DeterministicTorchBackend(TorchBackend):
                 start, stop = seen.key_span(batch, request, token[:, 0], token[:, -1])
                 low, high = int(start[0]), int(stop[0])
                 columns = range(-(low % FIXED_KEYS), high + -high % FIXED_KEYS - low, FIXED_KEYS)
-                tokens = torch.from_numpy(token[0]).to(plan.spec.device)
+                tokens = _uploaded(token[0], plan.spec)
                 yield Stack(request, token, start, stop, columns, tokens, slice(max(0, -nth), count - nth))
+
+
+def _uploaded(values: np.ndarray, spec: AttentionSpec) -> Tensor:
+    """CUDA takes its own copy of pageable memory, so the host need not wait for the device."""
+    return torch.from_numpy(values).to(spec.device, non_blocking=spec.device.type == "cuda")
 
 
 def _put(results: Tensor, stack: Stack, part: Tensor) -> None:
@@ -162,7 +167,7 @@ def _fitted_stacks(plan: TorchPlan) -> Iterator[Stack]:
         token = first[chosen, None] + np.minimum(np.arange(queries[chosen].max()), queries[chosen, None] - 1)
         flat = token.ravel()
         in_order = (np.diff(flat) == 1).all()
-        tokens = slice(int(flat[0]), int(flat[-1]) + 1) if in_order else torch.from_numpy(flat).to(spec.device)
+        tokens = slice(int(flat[0]), int(flat[-1]) + 1) if in_order else _uploaded(flat, spec)
         keys_per_tile = max(256, int(limit // (len(chosen) * per_key[chosen].max())))
         columns = range(0, int((stop - start)[chosen].max()), keys_per_tile)
         yield Stack(request[chosen], token, start[chosen], stop[chosen], columns, tokens)
@@ -185,9 +190,9 @@ def _tiles(plan: TorchPlan, stack: Stack) -> Iterator[Tile]:
             hidden = (padded[:, None] < low) | (padded[:, None] >= high)
         column, within = np.divmod(key.T, spec.page_size)
         entry = column + stack.request * plan.page_table.shape[1]
-        entries, offsets = torch.from_numpy(np.stack([entry.ravel(), within.ravel()])).to(spec.device)
+        entries, offsets = _uploaded(np.stack([entry.ravel(), within.ravel()]), spec)
         slots = offsets.add(plan.page_table.take(entries), alpha=spec.page_size)
-        mask = None if hidden is None else torch.from_numpy(hidden[:, None, :, None]).to(spec.device)
+        mask = None if hidden is None else _uploaded(hidden[:, None, :, None], spec)
         yield Tile(slots, mask, _bags(spec, slots.view(-1, len(key)).T) if stack.token.shape[1] == 1 else None)
 
 
