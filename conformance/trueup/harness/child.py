@@ -10,6 +10,7 @@ os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 import ctypes
 import faulthandler
 import fcntl
+import gc
 import multiprocessing
 import pkgutil
 import resource
@@ -44,6 +45,7 @@ def serve(connection: Connection, log: Connection, environment: dict[str, str]) 
     signal.signal(signal.SIGINT, signal.default_int_handler)
     signal.signal(signal.SIGALRM, signal.SIG_DFL)
     keep_freed_memory()
+    gc.freeze()  # or each full collection would walk, and so copy, all of torch's objects
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     faulthandler.enable(2, all_threads=False)
     faulthandler.register(signal.SIGUSR1, 2, all_threads=False)  # asked for when a call hangs

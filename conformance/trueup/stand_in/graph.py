@@ -61,6 +61,10 @@ class Capture(TorchDispatchMode):
         self.nodes: list[_Node] = []
         self._inside_op = False
 
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # torch would import its compiler, which takes seconds, only to switch it off
+
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         results = func(*args, **(kwargs or {}))
         if not self._inside_op:

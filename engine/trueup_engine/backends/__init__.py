@@ -1,6 +1,8 @@
 """Backends by name. Another package adds one with an entry point in the group `trueup.backends`."""
 
+import sys
 from contextlib import suppress
+from functools import lru_cache
 from importlib.metadata import EntryPoint, entry_points
 
 import torch
@@ -57,8 +59,14 @@ def load_backend(name: str) -> Backend:
     return found if isinstance(found, Backend) else FunctionBackend(found, name)
 
 
+@lru_cache(maxsize=1)
+def _installed(path: tuple[str, ...]) -> tuple[EntryPoint, ...]:
+    """Reading every package's metadata takes longer than starting a small engine."""
+    return tuple(entry_points(group=GROUP))
+
+
 def _registered() -> dict[str, EntryPoint]:
     registered: dict[str, EntryPoint] = {}
-    for entry in (*BUILT_IN, *entry_points(group=GROUP)):
+    for entry in (*BUILT_IN, *_installed(tuple(sys.path))):
         registered.setdefault(entry.name, entry)
     return registered

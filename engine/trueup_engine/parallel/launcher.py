@@ -5,6 +5,7 @@ caller's script again. When a rank or the caller ends, in whatever way, it ends 
 which rank went first, and removes `folder`.
 """
 
+import gc
 import os
 import shutil
 import signal
@@ -31,6 +32,7 @@ def _become_rank(socket: int, others: tuple[int, ...]) -> NoReturn:
 def main(folder: str, report: int, *sockets: int) -> None:
     if os.environ.get("TRITON_INTERPRET") == "1":  # the variable alone gives one that is wrong in bf16 and fp8
         interpreter.enable()
+    gc.freeze()  # a rank collects after each engine, and would walk, and so copy, all of torch's objects
     ranks, lives = [], []
     for index, socket in enumerate(sockets):
         life, held = os.pipe()  # readable once its rank has gone
