@@ -46,10 +46,12 @@ def test_a_backend_that_is_not_installed_is_looked_for_once_and_costs_no_process
     assert process_of(lab, "torch") == first
 
 
-def test_each_backends_jobs_go_out_together_and_compiling_begins_first():
+def test_jobs_that_share_a_process_go_out_together_and_none_that_compiles_much_comes_late():
     cells = read_matrix(bundled("ci") / "matrix.toml").cells
     jobs = sorted([*test_kernels.jobs(cells, SETTINGS), *test_layouts.jobs(cells, SETTINGS)], key=turn)
-    rows = [row for row, _ in groupby((job.cell.hardware, job.cell.target) for job in jobs)]
-    assert len(rows) == len(set(rows)) and (rows[0], rows[-1]) == (("cuda", "triton"), ("cpu", "torch"))
-    groups = [job.group for job in jobs if job.cell.target == "triton"]
-    assert "search" not in groups[groups.index("basics") :]
+    rows = [(job.cell.hardware, job.cell.target) for job in jobs]
+    ours = rows.count(("cuda", "triton")) + rows.count(("cuda", "torch"))
+    assert set(rows[:20]) == set(rows[:ours]) == {("cuda", "triton"), ("cuda", "torch")}
+    assert "search" not in [job.group for job in jobs[ours * 4 // 5 : ours]]
+    others = [row for row, _ in groupby(rows[ours:])]
+    assert len(others) == len(set(others)) and others[-1] == ("cpu", "torch")

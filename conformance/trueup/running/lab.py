@@ -21,6 +21,8 @@ from trueup.running.known_failures import KnownFailure, known_reason
 from trueup.running.matrix import Cell
 
 RESULT = pytest.StashKey[dict[str, Any]]()
+PREPARE = "trueup.hardware:prepare_process"
+OWN_BACKENDS = ("torch", "triton")
 
 
 class Lab:
@@ -30,7 +32,7 @@ class Lab:
         self.settings, self._required, self._known = settings, required, known
         self._device_counts = {"cpu": 1}
         self.explained: defaultdict[Subject, dict[Failure, Finding]] = defaultdict(dict)
-        self._absences: dict[str, str] = {}  # by backend: why it is not installed, or nothing
+        self._absences: dict[tuple[str, str], str] = {}  # by backend and device: why it is not installed, or nothing
         self._serving = "", ""  # the target and device of the one process, which the worker holds if there is one
         self._worker: Worker | None = None
         self._process: Isolated | None = None
@@ -66,9 +68,12 @@ class Lab:
     def device_count(self, hardware: str) -> int:
         if hardware not in self._device_counts:
             try:
-                self._device_counts[hardware] = _ask("trueup.hardware:device_count", hardware)
+                # Asking a driver starts threads that a fork would lose, so a process of its own asks.
+                with closing(Isolated()) as asker:
+                    count = asker.call("trueup.hardware:device_count", hardware, timeout=LOAD_SECONDS)
             except Died as death:
                 raise CannotRun(f"looking for a {hardware} device {death}") from None
+            self._device_counts[hardware] = count
         return self._device_counts[hardware]
 
     def _device(self, cell: Cell) -> str:
@@ -95,7 +100,7 @@ class Lab:
         try:
             if process is None:
                 self._process = process = Isolated()
-                process.call("trueup.hardware:prepare_process", device, timeout=LOAD_SECONDS)
+                process.call(PREPARE, device, timeout=LOAD_SECONDS)
             if function.startswith(".") and not self._keeps_ranks:
                 process.call("trueup.layouts.checking:LayoutChecks", timeout=LOAD_SECONDS, keep=True)
                 self._keeps_ranks = True
@@ -112,21 +117,26 @@ class Lab:
 
     def _take_process(self, target: str, device: str) -> Isolated | None:
         """The last job's, if that had this target and device. A new one takes seconds to set up an accelerator."""
-        if self._serving != (target, device):
-            if device != "cpu" and ":" not in target:
+        # On a CPU, a process that has once interpreted a kernel labels all its results as emulated.
+        serving = "" if target in OWN_BACKENDS and device != "cpu" else target, device
+        if self._serving != serving:
+            if target not in OWN_BACKENDS and ":" not in target:
                 self._require_backend(target, device)
             self.close()
         process = self._worker.release() if self._worker else self._process
-        self._serving, self._worker, self._process = (target, device), None, None
+        self._serving, self._worker, self._process = serving, None, None
         return process
 
     def _require_backend(self, backend: str, device: str) -> None:
-        if backend not in self._absences:
-            self._absences[backend] = ""
-            with suppress(Died, CannotRun):  # each of a broken backend's jobs explains that
-                self._absences[backend] = _ask("trueup.harness.targets:why_absent", backend, device)
-        if self._absences[backend]:
-            raise Unavailable(self._absences[backend])
+        if (key := (backend, device)) not in self._absences:
+            self._absences[key] = ""
+            # Each of a broken backend's jobs explains that. An accelerator is left alone, as it is slow to set up.
+            with suppress(Died, CannotRun), closing(Isolated()) as asker:
+                if device == "cpu":
+                    asker.call(PREPARE, device, timeout=LOAD_SECONDS)
+                self._absences[key] = asker.call("trueup.harness.targets:why_absent", *key, timeout=LOAD_SECONDS)
+        if self._absences[key]:
+            raise Unavailable(self._absences[key])
 
     def close(self) -> None:
         if self._worker:
@@ -135,12 +145,6 @@ class Lab:
             self._process.close()
         self._worker = self._process = None
         self._keeps_ranks = False
-
-
-def _ask(function: str, *arguments: Any) -> Any:
-    """In a process of its own, since a driver starts threads that a fork would lose."""
-    with closing(Isolated()) as asker:
-        return asker.call(function, *arguments, timeout=LOAD_SECONDS)
 
 
 def _failure_text(result: Result) -> str:

@@ -109,7 +109,8 @@ class Recorder:
         if not self.shard:
             self._add_missing_cells("required, but not selected")
         if self.journal:
-            finished = exitstatus in (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED)
+            codes = pytest.ExitCode
+            finished = exitstatus in (codes.OK, codes.TESTS_FAILED, codes.NO_TESTS_COLLECTED)
             return self._write(complete=finished and not (session.shouldfail or session.shouldstop))
         if self.results and exitstatus == 0 and (self.required or not others_passed):
             return run_status(self.results)
