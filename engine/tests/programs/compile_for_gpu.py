@@ -6,6 +6,7 @@ import sys
 import tempfile
 from dataclasses import replace
 from types import SimpleNamespace
+from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -16,7 +17,7 @@ import trueup_engine.kernels
 from trueup_engine.backends import AttentionSpec, Buffers, Ragged
 from trueup_engine.backends.flash import TritonBackend
 from trueup_engine.backends.tiling import Chip
-from trueup_engine.kernels import interpreter, ops
+from trueup_engine.kernels import interpreter, matmul_tiles, ops, projections, row_blocks
 
 BF16, FP16, FP32, E4M3 = torch.bfloat16, torch.float16, torch.float32, torch.float8_e4m3fn
 TUNED_FOR = triton.__version__.startswith("3.6.")
@@ -62,11 +63,17 @@ def compiled_kernels(spec, capability):
 
 def launch_the_rest(q, k_cache, v_cache, scale):
     x, weight, positions, inv_freq = q.flatten(1), torch.empty(64, 4096, dtype=BF16), torch.arange(41), torch.empty(64)
-    ops.rmsnorm(x, x[0], 1e-6, x)
+    plain, invariant = projections.Projections(), projections.Projections(invariant=True)
+    plain.rmsnorm(x, x[0], 1e-6, x)
     ops.rope(q, q[:, :8], positions, inv_freq)
     ops.gated_activation(x)
-    ops.norm_linear(x[:1], x[:1], x[0], 1e-6, weight, None)
-    ops.norm_linear_activation(x[:1], None, x[0], 1e-6, weight, None, "silu")
+    plain.norm_linear(x[:1], x[:1], x[0], 1e-6, weight, None)
+    plain.norm_linear_activation(x[:1], None, x[0], 1e-6, weight, None, "silu")
+    if projections.launch_options(x.device)["EARLY"]:
+        with patch.object(matmul_tiles, "_tuned_multiprocessors", lambda _: 132):
+            small, narrow = torch.empty(4096, 2048, dtype=BF16), x[:, :2048].contiguous()
+            for rows in (4, 41):
+                invariant.norm_linear_activation(narrow[:rows], narrow[:rows], narrow[0], 1e-6, small, None, "silu")
     ops.norm_rope_write(q, [(q[0, 0], 1e-6)] * 2, positions, inv_freq, 1.0, (k_cache, v_cache), positions, scale)
     ops.sample(torch.empty(8, 151936), scale, None, None, None, positions[:8])
 
@@ -82,7 +89,9 @@ def spilled_bytes(kernel):
 def main(capability, layers):
     interpreter.enable = lambda: None
     options = {"EARLY": capability >= 90, "launch_pdl": capability >= 90, "enable_fp_fusion": True}
-    trueup_engine.kernels.launch_options = ops.launch_options = lambda device: options
+    trueup_engine.kernels.launch_options = projections.launch_options = row_blocks.launch_options = lambda device: (
+        options
+    )
     target = GPUTarget("cuda", capability, 32)
     triton.runtime.driver.set_active(
         SimpleNamespace(get_current_target=lambda: target, get_current_device=int, get_current_stream=int)

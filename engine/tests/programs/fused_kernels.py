@@ -11,8 +11,8 @@ from trueup.budgets.gated_activation import expected_gated_activation
 from trueup.budgets.linear import expected_linear
 from trueup.budgets.rmsnorm import expected_rmsnorm, expected_sum
 from trueup.budgets.rope import expected_rope
-from trueup_engine.kernels import ops
-from trueup_engine.kernels.matmul_tiles import Tile
+from trueup_engine.kernels import matmul_tiles, ops, projections
+from trueup_engine.kernels.projections import Projections
 from trueup_engine.ops import portable
 
 DEVICE = torch.device(sys.argv[1])
@@ -31,14 +31,14 @@ def require(expected, actual):
     assert expected.used(host(actual).astype(np.float64)).max() <= 1
 
 
-def check_projections(name, outputs, inputs, activation, extras, rows=1):
+def check_projections(name, outputs, inputs, activation, extras, rows=1, invariant=False):
     weight, bias = normal(name, outputs, inputs) / 16, normal(name, outputs) if extras else None
     x, gains = normal(name, rows, inputs), normal(name, inputs)
     residual = normal(name, rows, inputs) if extras else None
     arguments = (x, residual, gains, 0.1, weight, bias)
-    fusion = ops.norm_linear_activation if rows == 1 else ops.invariant_norm_linear_activation
-    *gating, gated = fusion(*arguments, activation)
-    for normed, total, out in filter(None, (ops.norm_linear(*arguments), gating)):
+    kernels = Projections(invariant)
+    *gating, gated = kernels.norm_linear_activation(*arguments, activation)
+    for normed, total, out in (kernels.norm_linear(*arguments), gating):
         require(expected_rmsnorm(host(x), host(gains), 0.1, host(residual), dtype=name), normed)
         require(expected_linear(host(normed), host(weight), host(bias), dtype=name), out)
         if extras:
@@ -47,11 +47,20 @@ def check_projections(name, outputs, inputs, activation, extras, rows=1):
 
 
 def check_rows_ignore_their_batch(name, outputs, inputs, counts):
-    """On an H100 the counts take different tiles."""
-    weight, x = normal(name, outputs, inputs), normal(name, max(counts) + 3, inputs)
-    together = ops.invariant_linear(x, weight)
+    """On an H100 the counts take different kernels and tiles, with the norm fused or not."""
+    kernels, weight, bias = Projections(True), normal(name, outputs, inputs) / 16, normal(name, outputs)
+    gains, (x, residual) = normal(name, inputs), normal(name, 2, max(counts) + 3, inputs)
+    normed, total = kernels.rmsnorm(x, gains, 0.1, residual)
+    out = kernels.linear(normed, weight, bias)
+    require(expected_linear(host(normed[:9]), host(weight), host(bias), dtype=name), out[:9])
+    together = normed, total, out, ops.gated_activation(out)
     for count in counts:
-        assert torch.equal(ops.invariant_linear(x[3 : 3 + count].clone(), weight), together[3 : 3 + count])
+        some = slice(3, 3 + count)
+        fused = kernels.norm_linear_activation(
+            x[some].clone(), residual[some].clone(), gains, 0.1, weight, bias, "silu"
+        )
+        assert all(torch.equal(part, whole[some]) for part, whole in zip(fused, together, strict=True)), count
+        assert torch.equal(kernels.linear(normed[some].clone(), weight, bias), out[some]), count
 
 
 def check_store(name, kv_dtype, tokens, heads, d, with_norms):
@@ -96,16 +105,22 @@ torch.manual_seed(0)
 for dtype in DTYPES:
     for shape in ((262, 1024, "silu", True), (34, 4104, "gelu_tanh", True), (6, 72, "gelu", False)):
         check_projections(dtype, *shape)
-    check_projections(dtype, 262, 1024, "silu", True, rows=5)
-    check_projections(dtype, 34, 72, "gelu", False, rows=70)
+    check_projections(dtype, 262, 1024, "silu", True, rows=5, invariant=True)
+    check_projections(dtype, 34, 72, "gelu", False, rows=70, invariant=True)
     check_store(dtype, None, 37, [6, 2, 2], 128, True)
     check_store(dtype, torch.float8_e5m2, 1, [3, 3, 3], 80, dtype != "fp16")
-with patch.object(ops, "choose_tile", lambda *_: Tile(8, 16, 64, 2, 1, held=True)):
-    check_projections("bf16", 38, 128, "silu", True, rows=11)
+with patch.object(matmul_tiles, "_tuned_multiprocessors", lambda _: 132):  # Hopper's choices, on any device
+    check_projections("bf16", 38, 896, "silu", True, rows=3)
+    check_projections("fp16", 22, 3072, "gelu", False, rows=8)
+    with patch.object(projections, "holding", lambda *_: matmul_tiles.Holding(16, 2, 2, True)):
+        check_projections("bf16", 38, 512, "silu", False, rows=2)
+    check_projections("bf16", 38, 1088, "silu", True, rows=70, invariant=True)
 if DEVICE.type == "cpu":
     check_rows_ignore_their_batch("fp32", 70, 600, (1, 65))
 else:
-    for dtype, shape in itertools.product(("bf16", "fp16"), ((1024, 1024), (9000, 1024), (1024, 2048))):
-        check_rows_ignore_their_batch(dtype, *shape, (1, 9, 17, 129, 257, 600, 2100))
+    # Every way to hold a weight, and then two that are not held.
+    for shape in (*itertools.product((1000, 2050), (512, 896, 2048)), (1024, 3072), (9000, 1024), (4200, 2048)):
+        check_rows_ignore_their_batch("bf16", *shape, (1, 2, 3, 8, 9, 33, 129, 257, 2100))
+    check_rows_ignore_their_batch("fp16", 4096, 1024, (1, 4, 17, 600))
 for sizes in itertools.product((7, 50_257), (0, 3)):
     check_scores(*sizes)

@@ -8,6 +8,13 @@ from triton.language.extra import cuda
 
 
 @triton.jit
+def admit_next(EARLY: tl.constexpr):
+    """Lets the next kernel in at once, for a program that waits for its weights before it calls `await_inputs`."""
+    if EARLY:
+        cuda.gdc_launch_dependents()
+
+
+@triton.jit
 def await_inputs(EARLY: tl.constexpr):
     """Every program must call this before it stores anything, or loads what a kernel of this package wrote.
 

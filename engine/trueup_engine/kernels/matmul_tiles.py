@@ -1,13 +1,16 @@
-"""Which tile `kernels/matmul.py` takes, and whether it beats cuBLAS. Tuned on an H100, in whole decoder layers.
+"""Tiles for `matmul.py` and `few_rows.py`, and whether they beat cuBLAS. Tuned on an H100, in whole decoder layers.
 
 There, all these tiles give the same bits. Any other device gets one tile for any number of rows.
 """
 
 from functools import cache, lru_cache
-from types import MappingProxyType
 from typing import NamedTuple
 
 import torch
+
+from trueup_engine.kernels.row_blocks import power_of_two
+
+SEGMENT = 256  # inputs that one warp of `few_rows` sums
 
 
 class Tile(NamedTuple):
@@ -16,10 +19,17 @@ class Tile(NamedTuple):
     depth: int
     warps: int
     stages: int
-    held: bool = False  # whether a program loads all its weights at once, while the kernels before still run
+    bulk: bool = False  # whether the tensor memory accelerator loads it
 
     def programs(self, rows: int, outputs: int) -> int:
         return -(-rows // self.rows) * -(-outputs // self.columns)
+
+
+class Holding(NamedTuple):
+    columns: int
+    segments: int
+    warps: int
+    normalises: bool  # whether registers are left for the norm
 
 
 # Few rows are bound by what one multiprocessor can load, so they take the smallest tile that makes a single wave.
@@ -31,10 +41,8 @@ _ONE_WAVE = (
     Tile(128, 128, 64, 8, 6),
 )
 _SHALLOW, _LARGE, _UNTUNED = Tile(64, 64, 64, 4, 6), Tile(128, 128, 64, 4, 3), Tile(64, 64, 32, 4, 3)
-_INTERPRETED_SIDE = 512
-# By inputs. With 3,072 of them, holding the weights no longer pays; with 16 rows, Triton 3.9 spills registers.
-_HELD = MappingProxyType({1024: Tile(8, 16, 1024, 2, 1, held=True), 2048: Tile(8, 16, 1024, 4, 1, held=True)})
-_HELD_WAVES = 3
+_SEGMENTED = Tile(128, 128, 64, 8, 3)  # two sets of sums need twice the threads
+_INTERPRETED_SIDE, _SMALL_WEIGHT, _MOST_HELD_ROWS = 512, 1 << 23, 8
 
 
 @cache
@@ -46,25 +54,40 @@ def _tuned_multiprocessors(device: torch.device) -> int:
 
 def beats_cublas(rows: int, weight: torch.Tensor) -> bool:
     """It wins by starting early and by fusing the activation, which count for less the longer a product takes."""
-    most_rows = 256 if weight.numel() <= 1 << 23 else 64
+    most_rows = 256 if weight.numel() <= _SMALL_WEIGHT else 64
     tuned = _tuned_multiprocessors(weight.device) and weight.itemsize == 2 and weight.shape[1] % 256 == 0
     return bool(tuned) and 0 < rows <= most_rows and weight.is_contiguous()
 
 
+def is_held(weight: torch.Tensor) -> bool:
+    """Whether few rows take `few_rows`, for which the whole weight must fit in the chip's registers."""
+    inputs = weight.shape[1]
+    fits = weight.itemsize == 2 and weight.numel() <= _SMALL_WEIGHT and SEGMENT < inputs <= 16 * SEGMENT
+    return fits and inputs % 64 == 0 and _tuned_multiprocessors(weight.device) > 0
+
+
+def holding(rows: int, weight: torch.Tensor) -> Holding | None:
+    if not (0 < rows <= _MOST_HELD_ROWS and is_held(weight)):
+        return None
+    segments = power_of_two(weight.shape[1]) // SEGMENT
+    # Triton 3.6 miscompiles 16 columns if a warp has two segments.
+    columns = 16 if segments <= 8 and len(weight) >= 2048 else 8
+    return Holding(columns, segments, min(segments, 8), normalises=segments <= 8)
+
+
 @lru_cache(maxsize=1024)
-def choose_tile(rows: int, outputs: int, inputs: int, device: torch.device, dtype: torch.dtype) -> Tile:
-    if device.type == "cpu":
-        columns, depth = (min(_INTERPRETED_SIDE, max(16, 1 << (size - 1).bit_length())) for size in (outputs, inputs))
-        return Tile(64, columns, depth, 4, 1)
+def choose_tile(
+    rows: int, outputs: int, inputs: int, device: torch.device, dtype: torch.dtype, segmented: bool
+) -> Tile:
     wave = _tuned_multiprocessors(device)
+    if not wave and device.type == "cpu":
+        columns, depth = (min(_INTERPRETED_SIDE, max(16, power_of_two(size))) for size in (outputs, inputs))
+        return Tile(64, columns, depth, 4, 1)
     if not wave or dtype.itemsize != 2 or inputs % 16:  # the deep tiles need aligned rows
         return _UNTUNED
-    held = _HELD.get(inputs)
-    if held and rows <= held.rows and held.programs(rows, outputs) <= _HELD_WAVES * wave:
-        return held
     for tile in _ONE_WAVE:
         if tile.programs(rows, outputs) <= wave:
-            return tile
+            return tile._replace(bulk=rows > 32 and inputs > 1024)
     if rows <= 64:
         return _SHALLOW if inputs <= 1024 else _ONE_WAVE[2]
-    return _ONE_WAVE[-1] if rows <= 256 else _LARGE
+    return _ONE_WAVE[-1] if rows <= 256 else _SEGMENTED if segmented else _LARGE

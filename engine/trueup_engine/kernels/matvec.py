@@ -6,22 +6,21 @@ import triton
 import triton.language as tl
 
 from trueup_engine.kernels.dependence import await_inputs
-from trueup_engine.kernels.rowwise import gated, inverse_rms, keep, load_float
+from trueup_engine.kernels.rowwise import inverse_rms, keep, load_float, paired_rows, store_gated
 
 
 @triton.jit(do_not_specialize=["outputs"])
 def matvec(
     x, weight, bias, out, outputs, residual, total, norm_weight, eps, normed, opened,
-    INPUTS: tl.constexpr, ACTIVATION: tl.constexpr, PART: tl.constexpr, ROWS: tl.constexpr, EARLY: tl.constexpr,
+    ACTIVATION: tl.constexpr, INPUTS: tl.constexpr, PART: tl.constexpr, ROWS: tl.constexpr, EARLY: tl.constexpr,
 ):  # fmt: skip
     """With a `norm_weight`, every program normalises x + residual first, and one stores `total` and `normed`.
 
-    With an ACTIVATION, a program's rows are gates and their ups in turn, and their results go to `opened`.
+    With an ACTIVATION, its results go to `opened`.
     """
-    nth = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
-    row = nth if ACTIVATION is None else nth // 2 + nth % 2 * (outputs // 2)
-    live, lane, stores = nth < outputs, tl.arange(0, PART)[None, :], tl.program_id(0) == 0
-    rows = weight + tl.where(live, row, 0).to(tl.int64)[:, None] * INPUTS
+    row, live = paired_rows(outputs, ROWS, ACTIVATION)
+    lane, stores = tl.arange(0, PART)[None, :], tl.program_id(0) == 0
+    rows = weight + row.to(tl.int64)[:, None] * INPUTS
     weights, gains = (), ()
     for first in tl.static_range(0, INPUTS, PART):
         inside = first + lane < INPUTS
@@ -61,6 +60,4 @@ def matvec(
         result += load_float(bias + row, live)
     result = keep(out + row, result, live)
     if ACTIVATION is not None:
-        gate, up = tl.split(tl.reshape(result, [ROWS // 2, 2]))
-        channel = tl.program_id(0) * (ROWS // 2) + tl.arange(0, ROWS // 2)
-        tl.store(opened + channel, gated(gate, up, ACTIVATION), mask=channel < outputs // 2)
+        store_gated(opened, result[None, :], True, outputs // 2, ACTIVATION)

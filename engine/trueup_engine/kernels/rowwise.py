@@ -34,10 +34,20 @@ def inverse_rms(squares, width, eps):
     return tl.rsqrt(tl.sum(squares, 1)[:, None] / width + eps)
 
 
+@triton.jit
+def normalised(values, gains, width, eps, IN_PAIRS: tl.constexpr):
+    """IN_PAIRS adds the squares as a fixed tree. Those of 16-bit values are exact, so no layout changes a bit then."""
+    squares = values * values
+    for _ in tl.static_range(16 if IN_PAIRS else 0):
+        if squares.shape[1] > 1:
+            squares = tl.sum(tl.reshape(squares, [squares.shape[0], squares.shape[1] // 2, 2]), 2)
+    return values * inverse_rms(squares, width, eps) * gains
+
+
 @triton.jit(do_not_specialize=["rows", "heads"])
 def rmsnorm(
     x, residual, weight, out, total, strides, rows, heads, width, eps,
-    BLOCK: tl.constexpr, ROWS: tl.constexpr, EARLY: tl.constexpr,
+    IN_PAIRS: tl.constexpr, BLOCK: tl.constexpr, ROWS: tl.constexpr, EARLY: tl.constexpr,
 ):  # fmt: skip
     row, token, head, live = _rows(rows, heads, ROWS)
     channel = tl.arange(0, BLOCK)[None, :]
@@ -47,7 +57,7 @@ def rmsnorm(
     values = load_float(x + token * strides[0] + head * strides[1] + channel * strides[2], inside)
     if residual is not None:
         values = keep(total + place, values + load_float(residual + place, inside), inside)
-    tl.store(out + place, values * inverse_rms(values * values, width, eps) * gains, mask=inside)
+    tl.store(out + place, normalised(values, gains, width, eps, IN_PAIRS), mask=inside)
 
 
 @triton.jit
@@ -59,6 +69,22 @@ def gated(gate, up, ACTIVATION: tl.constexpr):
     else:
         opened = gate / (1 + tl.exp(-gate))
     return opened * up
+
+
+@triton.jit
+def paired_rows(outputs, COUNT: tl.constexpr, ACTIVATION: tl.constexpr):
+    """A program's rows of a weight, and whether each exists. With an ACTIVATION, gates and their ups come in turn."""
+    nth = tl.program_id(0) * COUNT + tl.arange(0, COUNT)
+    row = nth if ACTIVATION is None else nth // 2 + nth % 2 * (outputs // 2)
+    return tl.where(nth < outputs, row, 0), nth < outputs
+
+
+@triton.jit
+def store_gated(opened, results, live, width, ACTIVATION: tl.constexpr):
+    """`results` is [tokens, what `paired_rows` gave]."""
+    gate, up = tl.split(tl.reshape(results, [results.shape[0], results.shape[1] // 2, 2]))
+    channel = tl.program_id(0) * gate.shape[1] + tl.arange(0, gate.shape[1])[None, :]
+    tl.store(opened + channel, gated(gate, up, ACTIVATION), mask=live & (channel < width))
 
 
 @triton.jit(do_not_specialize=["rows"])
