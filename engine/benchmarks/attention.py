@@ -1,4 +1,4 @@
-"""Time paged attention on a GPU, beside whichever peers can be imported. docs/attention-speed.md gives the method."""
+"""Time paged attention on a GPU, beside whichever peers can be imported. docs/performance.md gives the method."""
 
 import argparse
 import statistics
@@ -176,14 +176,32 @@ def fa3(x: Inputs) -> Call:
     return lambda: attend(*arguments, seqused_k=x.kv_lens, block_table=x.table, fa_version=3, **options)
 
 
+def flashinfer(x: Inputs) -> Call:
+    """Its paged decode on tensor cores, which keeps bf16 queries beside an fp8 cache. It chooses its own splits."""
+    load = x.load
+    if load.queries > 1 or load.latent:
+        raise NotImplementedError
+    workspace = torch.zeros(256 << 20, dtype=torch.uint8, device="cuda")
+    wrapper = import_module("flashinfer").BatchDecodeWithPagedKVCacheWrapper
+    decoder, used = wrapper(workspace, use_tensor_cores=True, backend="fa2"), -(-x.kv_lens // load.page_size)
+    decoder.plan(
+        torch.nn.functional.pad(used.cumsum(0), (1, 0)).int(),
+        x.table[torch.arange(x.table.shape[1], device="cuda") < used[:, None]],
+        (x.kv_lens - 1) % load.page_size + 1,
+        load.q_heads, load.kv_heads, load.dk, load.page_size,
+        sm_scale=x.scale, q_data_type=x.q.dtype, kv_data_type=load.kv_dtype,
+    )  # fmt: skip
+    return lambda: decoder.run(x.q, (x.k, x.v))
+
+
 def cascade(x: Inputs) -> Call:
     """FlashInfer's two levels, which must be told the groups. Its FA2 kernels pack a group's heads and split keys."""
-    flashinfer, load = import_module("flashinfer"), x.load
+    library, load = import_module("flashinfer"), x.load
     columns, size = load.shared // load.page_size, len(load.kv_lens) // load.groups
     workspace, levels = torch.zeros(256 << 20, dtype=torch.uint8, device="cuda"), []
     for table, queries in ((x.table[::size, :columns], size), (x.table[:, columns:], 1)):  # all in whole pages
         count = torch.arange(len(table) + 1, dtype=torch.int32, device="cuda")
-        levels.append(flashinfer.BatchPrefillWithPagedKVCacheWrapper(workspace, backend="fa2"))
+        levels.append(library.BatchPrefillWithPagedKVCacheWrapper(workspace, backend="fa2"))
         levels[-1].plan(
             count * queries, count * table.shape[1], table.flatten(), torch.full_like(count[1:], load.page_size),
             load.q_heads, load.kv_heads, load.dk, load.page_size, sm_scale=x.scale, q_data_type=x.q.dtype,
@@ -191,13 +209,19 @@ def cascade(x: Inputs) -> Call:
 
     def call() -> Tensor:
         shared, own = (level.run(x.q, (x.k, x.v), return_lse=True) for level in levels)
-        flashinfer.merge_state_in_place(*own, *shared)
+        library.merge_state_in_place(*own, *shared)
         return own[0]
 
     return call
 
 
-TITLES = {deterministic: "Deterministic", sglang: "SGLang Triton", fa3: "FA3", cascade: "FlashInfer cascade"}
+TITLES = {
+    deterministic: "Deterministic",
+    sglang: "SGLang Triton",
+    fa3: "FA3",
+    flashinfer: "FlashInfer",
+    cascade: "FlashInfer cascade",
+}
 
 
 def median_microseconds(call: Callable[[], object], replays: int = REPLAYS) -> float:
@@ -249,7 +273,9 @@ def main() -> None:
     bandwidth, rate = ceilings()
     print(f"{torch.cuda.get_device_name()}: copy {bandwidth / 1e3:.0f} GB/s, bf16 product {rate / 1e6:.0f} TFLOP/s\n")
     loads = SHARED_PREFIXES if arguments.shared_prefixes else OTHER_SHAPES if arguments.other_shapes else HEADLINE
-    others = (sglang, fa3, cascade) if arguments.shared_prefixes else (sglang, fa3, deterministic)
+    others = [sglang, fa3, cascade if arguments.shared_prefixes else deterministic]
+    if loads is HEADLINE:  # elsewhere it would compile a module for each shape
+        others.insert(2, flashinfer)
     titles = ["Workload", "trueup, µs", "Share of limit", *(f"{TITLES[other]}, µs" for other in others)]
     print(f"| {' | '.join(titles)} |\n{'|---' * len(titles)}|")
     ratios: dict[str, list[float]] = {}
@@ -260,8 +286,8 @@ def main() -> None:
         for prepare in (ours, *others):
             try:
                 took, error = measure(prepare, sets)
-            except ImportError:
-                cells.append("not installed")
+            except (ImportError, NotImplementedError) as absence:
+                cells.append("not installed" if isinstance(absence, ImportError) else "")
                 continue
             cells.append(f"{took:.{int(took < 100)}f}" + (f" (error {error:.0e})" if error > 0.01 else ""))
             if prepare is ours:

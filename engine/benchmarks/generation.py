@@ -169,12 +169,11 @@ def least_bytes(engine: Engine, prompts: Tokens, outputs: list[int]) -> int:
 
 
 def gpu_workloads(requests: int) -> dict[str, Workload]:
+    """For 256 requests, this order of draws gives the lengths that nano-vllm and mini-sglang are timed on."""
     rng = random.Random(0)
-    prompts = random_prompts(rng, [rng.randint(100, 1024) for _ in range(requests)])
-    return {
-        "1 request": (random_prompts(rng, [128]), [256], 0.0),
-        f"batch of {requests}": (prompts, [rng.randint(100, 1024) for _ in prompts], 0.6),
-    }
+    prompts = [[rng.randint(0, 10000) for _ in range(rng.randint(100, 1024))] for _ in range(requests)]
+    batch = prompts, [rng.randint(100, 1024) for _ in prompts], 0.6
+    return {"1 request": (random_prompts(rng, [128]), [256], 0.0), f"batch of {requests}": batch}
 
 
 def start_engine(folder: str, workloads: Collection[Workload], **options: Any) -> Engine:
