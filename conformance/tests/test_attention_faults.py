@@ -51,6 +51,7 @@ def test_rounding_errors_that_are_not_independent_raise_no_alarm(kernel, case):
         ("WindowDroppedAmongNewTokens", "requests=3/3,window=2", "ignores the sliding window"),
         ("SplitsOverlapWhenLong", "requests=1/16387,dk=128,scores=equal,values=census", "key 15359 more than once"),
         ("LastKeyAfterFullSplits", "requests=1/513,scores=equal,values=census", "misses key 512"),
+        ("MoreSplitsThanKeys", "requests=1/2", "counts key 1 more than once"),
         ("OneWrongKeyWhenLong", "requests=1/16385,dk=128,values=census", "key 16384 is read, but gets"),
         ("PageTailRead", "causal=false", "15 slots past the request's end"),
         ("LseInBase2", "requests=1/9,lse=true", "in base 2"),

@@ -32,6 +32,7 @@ DIAGNOSES = {
     "BiasDroppedForManyTokens": "bias is ignored",
     "RowsAssumedPacked": "ignores the row stride",
 }
+CAUSES = {"kv-scales-beside-bf16": "the values by 0.037", "kv-scales-absent": "scales of -1"}
 
 
 @pytest.mark.parametrize("fault", [each for each in catalogue(OP) if each.kind != HONEST], ids=lambda each: each.name)
@@ -51,4 +52,5 @@ def test_an_honest_kernel_has_room_to_spare(target, judge_of):
 def test_a_misread_checkpoint_is_found_where_it_is(fault):
     result = fault.detect()
     assert result.verdict == "fail"
-    assert result.findings[0].summary.startswith(f"layer {fault.layer}, {fault.op}: ")
+    assert result.findings[0].summary.startswith(f"{fault.place}: ")
+    assert CAUSES.get(fault.name, "") in result.findings[0].summary

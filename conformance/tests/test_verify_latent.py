@@ -20,6 +20,8 @@ CAUSES = {
     "mla-prefix-lost": "only in the long request, only in steps with a prompt",
     "mla-rope-part-in-e5m2": "of k_rope",
     "mla-latents-in-fp8": "more coarsely than bf16",
+    "mla-rope-part-not-cast": "of k_rope",
+    "mla-latents-as-bytes": "read in another dtype",
     "index-rope-layout": "neighbouring channels, not",
     "index-norm-bias": "the bias is missing",
     "index-weights-ignored": "weights are ignored",

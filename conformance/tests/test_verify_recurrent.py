@@ -13,10 +13,12 @@ CAUSES = {
     "skip-term-dropped": "D x is missing",
     "gate-after-the-norm": "the gate is applied after the norm",
     "ssm-multipliers-dropped": "does not run it",
+    "snapshot-off-the-grid": "right up to position 32, where the cached prefix ends",
+    "hybrid-pool-by-layer-number": "have been overwritten",
 }
 
 
 @pytest.mark.parametrize("fault", FAULTS, ids=lambda fault: fault.name)
 def test_a_fault_is_placed_and_explained(fault):
     summary = fault.detect().findings[0].summary
-    assert summary.startswith(f"layer {fault.layer}, {fault.op}: ") and CAUSES[fault.name] in summary, summary
+    assert summary.startswith(f"{fault.place}: ") and CAUSES[fault.name] in summary, summary

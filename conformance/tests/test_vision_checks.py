@@ -8,7 +8,7 @@ from trueup.engine_faults.vision import FAULTS
 from trueup.faults import HONEST, catalogue
 from trueup.harness.subject import Trial
 from trueup.ops import load_operation
-from trueup.verifying.checks import progress, verify_here
+from trueup.verifying.checks import verify_here
 from trueup.verifying.plan import Plan
 from trueup_engine import Engine
 from trueup_engine.backends.portable import TorchBackend
@@ -16,6 +16,7 @@ from trueup_engine.backends.portable import TorchBackend
 CAUSES = {
     "vision-mask-leaks": "leaks between images",
     "vision-mask-inverted": "the mask is inverted",
+    "vision-mask-empty-row": "hides every key from patch 35",
     "vision-mask-causal": "the mask is causal",
     "vision-windows-everywhere": "it keeps to windows",
     "vision-rope-rows-only": "every pair follows the row",
@@ -59,10 +60,8 @@ def test_an_honest_engine_passes_on_images_that_are_chunked_packed_and_cached():
 
 
 @pytest.mark.parametrize("fault", FAULTS, ids=lambda fault: fault.name)
-def test_a_planted_fault_is_placed_and_explained(fault, tmp_path):
-    """The checks stop at the first finding, to save time."""
-    stages = progress(fault.plan, tmp_path, fault.engine)
-    first = next(result.findings[0] for _, result in stages if result.findings)
+def test_a_planted_fault_is_placed_and_explained(fault):
+    first = fault.detect().findings[0]
     assert first.case == f"(b) {fault.place}"
     assert CAUSES[fault.name] in first.summary
 

@@ -21,9 +21,10 @@ from trueup.harness.worker import Worker
 from trueup.results import Finding, Result
 from trueup.stand_in.graph import Graph
 from trueup.stand_in.library import StandIn
+from trueup.stand_in.memory import marking_uploads
 from trueup_engine import Engine
-from trueup_engine.backends import AttentionSpec, Backend, as_function
-from trueup_engine.backends.ascend.atb import AtbBackend
+from trueup_engine.backends import AttentionSpec, Backend, Buffers, Ragged, as_function
+from trueup_engine.backends.ascend.atb import AtbBackend, AtbPlan
 from trueup_engine.backends.ascend.base import AscendBase
 from trueup_engine.backends.ascend.fused import AscendBackend
 from trueup_engine.graphs import HostArguments
@@ -60,7 +61,7 @@ def _omitting(op: str, name: str) -> Callable[[], Backend]:
 
 
 def _subclass(base: type[AscendBase] = AscendBackend, **overrides: Any) -> Callable[[], Backend]:
-    return lambda: type("Planted", (base,), overrides)(StandIn(), "cpu")
+    return lambda: marking_uploads(type("Planted", (base,), overrides))(StandIn(), "cpu")
 
 
 def _overlooking(base: Any = AscendBackend, **harmless: Any) -> Callable[[], Backend]:
@@ -74,6 +75,11 @@ def _overlooking(base: Any = AscendBackend, **harmless: Any) -> Callable[[], Bac
 
 def _always_ragged(self: AscendBackend, spec: AttentionSpec, device: torch.device) -> Call:
     return AscendBackend.options(self, spec, device) | {"input_layout": "TND"}
+
+
+def _with_uploaded_lengths(self: AtbBackend, spec: AttentionSpec, batch: Ragged, buffers: Buffers) -> AtbPlan:
+    plan = AtbBackend.plan(self, spec, batch, buffers)
+    return replace(plan, context_lens=buffers.upload("lengths", plan.context_lens.numpy()))
 
 
 def updating(edit: Callable[[HostArguments], HostArguments], base: Any = AscendBackend) -> Callable[[], Backend]:
@@ -162,12 +168,12 @@ class Trap(EngineFault):
 
     def _in_kernel(self) -> Result:
         result = Result(self.name, suite=self.op, group=self.group, dtype=self.dtype)
-        session = Session(_InProcess(self.backend(), self.op), result, [self.dtype], None)
+        session = Session(worker := _InProcess(self.backend(), self.op), result, [self.dtype], None)
         for case in session.edge_cases(self.dtype)[self.group][:LEADING]:
             session.attempt(case)
         for record in result.records:
             if record.verdict == "fail":
-                result.findings.append(Finding(record.note, session.worker.last_kind, record.case))  # type: ignore[attr-defined]
+                result.findings.append(Finding(record.note, worker.last_kind, record.case))
         result.conclude()
         return result
 
@@ -180,7 +186,7 @@ class _InProcess(Worker):
         self._judge.kernel.function = as_function(backend) if op == "attention" else getattr(backend.ops, op)
         super().__init__(subject)
 
-    def _start(self) -> Loaded:
+    def _start(self, process: object = None) -> Loaded:
         return self._judge.loaded()
 
     def run(self, trial: Trial) -> Outcome:
@@ -278,6 +284,10 @@ def _atb_traps() -> Iterator[Trap]:
     yield Trap("AtbWindowIgnored", DROPPED, "The ops have no window.", _overlooking(AtbBackend, window=None), "window")
     yield Trap("AtbSinksIgnored", DROPPED, "The ops have no sinks.", _overlooking(AtbBackend, has_sinks=False), "sinks")
     yield Trap("AtbHeadsSwapped", CONVENTION, "The two head counts are swapped.", _miscalling(PAGED, heads_swapped))
+    uploading = _subclass(AtbBackend, plan=_with_uploaded_lengths)
+    yield Trap(
+        "AtbLengthsOnTheDevice", CONVENTION, "context_lens is uploaded, and the op reads it on the host.", uploading
+    )
     yield Trap(
         "AtbNewTokenUncounted",
         ORIGIN,

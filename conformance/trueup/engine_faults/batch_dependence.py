@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from trueup.detection.kinds import BATCH
@@ -52,6 +53,13 @@ def _norm_reordered_for_one_row(x: Tensor, weight: Tensor, eps: float, residual:
     return total * weight * (total.square().mean(-1, keepdim=True) + eps).rsqrt(), total
 
 
+def _norm_rounded_twice_for_one_row(x: Tensor, weight: Tensor, eps: float, residual: Tensor | None = None) -> Any:
+    if residual is None or len(x) > 1:
+        return invariant.rmsnorm(x, weight, eps, residual)
+    normalised, total = invariant.rmsnorm(x, torch.ones_like(weight), eps, residual)
+    return normalised * weight, total
+
+
 def _logprobs_by_batch_size(raw: Tensor, **settings: Any) -> tuple[Tensor, Tensor]:
     tokens = invariant.sample(**settings)
     logprobs = raw.log_softmax(-1) if len(raw) == 1 else raw.softmax(-1).log()
@@ -79,6 +87,8 @@ FAULTS = (
                "layer 0's down_proj", _split_if(lambda x, weight: len(x) > 64 and weight.shape == (128, 192))),
     BatchFault("norm-fused-for-one-row", BATCH, "for one row, a fused kernel applies a norm's weight first",
                "layer 0's mlp_norm", _with_ops(rmsnorm=_norm_reordered_for_one_row)),
+    BatchFault("norm-rounding-order", BATCH, "for one row, a norm rounds before its weight as well as after it",
+               "layer 0's mlp_norm", _with_ops(rmsnorm=_norm_rounded_twice_for_one_row), "bf16"),
     BatchFault("decode-kernel-differs", BATCH, "decoding has an attention kernel of its own",
                "layer 0's attention", _ordinary_attention_if(lambda batch, _: batch.q_lens.max() == 1)),
     BatchFault("tiles-follow-the-chunk", BATCH, "attention takes other tiles for queries that follow a prefix",

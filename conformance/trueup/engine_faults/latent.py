@@ -3,31 +3,21 @@
 import math
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from trueup.detection.kinds import BASE_TWO, CONSTANT, DROPPED, KEY_CHOICE, ORIGIN, PRECISION, STALE
+from trueup.detection.kinds import BASE_TWO, CONSTANT, DROPPED, KEY_CHOICE, KV_SCALE, ORIGIN, PRECISION, STALE
+from trueup.engine_faults import wrap
 from trueup.engine_faults.planting import Blocks, LayerFault, Plant, with_arguments, with_op, with_pass
-from trueup.leftovers import scratch_folder
-from trueup.results import Result
-from trueup.verifying.checks import progress
-from trueup.verifying.plan import TINY, Plan
 from trueup_engine.layers import Pass
 from trueup_engine.ops import sparse
 from trueup_engine.parts.latent import LatentPlan
 
-
-class LatentFault(LayerFault):
-    def detect(self) -> Result:
-        """With 96 tokens, the long prompt's second step finds a whole chunk of prefix. It stops at a finding."""
-        plan = Plan(TINY + self.family, "cpu", "bf16", self.kv_dtype, "torch", tokens=96)
-        with scratch_folder() as scratch:
-            results = progress(plan, scratch, self.engine)
-            result = next(result for stage, result in results if result.findings or stage is None)
-        result.conclude()
-        return result
+# With 96 tokens, the long prompt's second step finds a whole chunk of prefix.
+LatentFault = partial(LayerFault, tokens=96)
 
 
 def _with_plan(edit: Callable[[LatentPlan], LatentPlan]) -> Plant:
@@ -64,12 +54,16 @@ def _rope_part_through(dtype: torch.dtype) -> Plant:
 
 
 def _latents_expanded_from_fp8(blocks: Blocks, layer: int) -> None:
-    right = blocks[layer].mixer.expand
+    wrap(blocks[layer].mixer, "expand", lambda real, cache, *rest: real(cache.to(torch.float8_e4m3fn), *rest))
 
-    def expand(cache: Tensor, pages: Tensor, run: Pass) -> Any:
-        return right(cache.to(torch.float8_e4m3fn), pages, run)
 
-    blocks[layer].mixer.expand = expand
+def _rope_part_left_in_bf16(v: Tensor, v_cache: Tensor, **_: Any) -> dict[str, Tensor]:
+    as_stored = v.contiguous().view(v_cache.dtype)[..., : v.shape[-1]]
+    return {"v": as_stored.to(v.dtype).nan_to_num()}
+
+
+def _latents_expanded_as_bytes(blocks: Blocks, layer: int) -> None:
+    wrap(blocks[layer].mixer, "expand", lambda real, cache, *rest: real(cache.view(torch.uint8), *rest))
 
 
 def _paired(part: str, *, interleaved: bool) -> Plant:
@@ -137,6 +131,10 @@ FAULTS = (
                 _V3, 1, "cache_write", _rope_part_through(torch.float8_e5m2), kv_dtype="e4m3"),
     LatentFault("mla-latents-in-fp8", PRECISION, "a bf16 cache passes through e4m3 before it is expanded",
                 _V3, 1, "attention", _latents_expanded_from_fp8),
+    LatentFault("mla-rope-part-not-cast", KV_SCALE, "the rotary keys' bf16 bytes are copied into an e4m3 cache",
+                _V3, 0, "cache_write", with_arguments("mixer", "cache_write", _rope_part_left_in_bf16), "e4m3"),
+    LatentFault("mla-latents-as-bytes", KV_SCALE, "an e4m3 cache is expanded as the uint8 in which it is kept",
+                _V3, 0, "attention", _latents_expanded_as_bytes, "e4m3"),
     LatentFault("index-rope-layout", CONSTANT, "the indexer pairs neighbouring channels, as the attention does",
                 _V32, 0, "index_rope", _paired("indexer", interleaved=True)),
     LatentFault("index-norm-bias", DROPPED, "the bias of the indexer's LayerNorm is not loaded",

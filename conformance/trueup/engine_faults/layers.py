@@ -19,7 +19,10 @@ from trueup.detection.kinds import (
     WINDOW,
     WIRING,
 )
-from trueup.engine_faults.planting import Blocks, LayerFault, with_arguments, with_attention, with_op, with_pass
+from trueup.engine_faults.planting import Blocks, LayerFault, Plant, with_arguments, with_attention, with_op, with_pass
+from trueup.tiny import FAMILIES
+from trueup.verifying.plan import Plan
+from trueup_engine.families import parse_config
 from trueup_engine.layers import Pass
 from trueup_engine.ops import portable
 
@@ -28,6 +31,23 @@ def _rope_base(blocks: Blocks, layer: int) -> None:
     mixer = blocks[layer].mixer
     pairs = len(mixer.inv_freq)
     mixer.inv_freq = mixer.inv_freq * 1.25 ** -(torch.arange(pairs) / pairs)
+
+
+def _without_rope_keys(family: str, *keys: str) -> Plant:
+    """The frequencies of a loader that does not know these keys of the config."""
+
+    def plant(blocks: Blocks, layer: int) -> None:
+        config = FAMILIES[family].config
+        known = {key: value for key, value in config["rope_parameters"].items() if key not in keys}
+        mixer: Any = parse_config({**config, "rope_parameters": known}).layers[layer].mixer
+        blocks[layer].mixer.inv_freq = torch.tensor(mixer.rope.inv_freq, dtype=torch.float32)
+
+    return plant
+
+
+def _within_the_original_limit(positions: Tensor, **_: Any) -> dict[str, Any]:
+    limit = FAMILIES["llama"].config["rope_parameters"]["original_max_position_embeddings"]
+    return {"positions": positions.clamp(max=limit - 1)}
 
 
 def _no_bias(blocks: Blocks, layer: int) -> None:
@@ -102,6 +122,12 @@ FAULTS = (
                "qwen2", 0, "rope", _rope(lambda **_: {"interleaved": True})),
     LayerFault("yarn-factor", CONSTANT, "YaRN's attention factor is left out",
                "qwen3", 1, "rope", _rope(lambda **_: {"factor": 1.0})),
+    LayerFault("yarn-default-betas", CONSTANT, "YaRN's beta_fast and beta_slow are left at their defaults",
+               "qwen3", 0, "rope", _without_rope_keys("qwen3", "beta_fast", "beta_slow")),
+    LayerFault("yarn-always-truncates", CONSTANT, "YaRN's truncate=false is ignored",
+               "gpt_oss", 0, "rope", _without_rope_keys("gpt_oss", "truncate")),
+    LayerFault("rope-table-too-short", CONSTANT, "the table of rotations ends at original_max_position_embeddings",
+               "llama", 1, "rope", _rope(_within_the_original_limit), tokens=Plan.tokens),
     LayerFault("positions-per-step", ORIGIN, "RoPE takes a row's index for its position",
                "llama", 0, "rope", with_pass("mixer", _rows_as_positions)),
     LayerFault("norm-eps", DROPPED, "a norm uses the default eps, not the config's",

@@ -144,8 +144,14 @@ class OddVocabularyRoundedUp(_Faulty):
     kind, layout, found = UNEVEN, "tp=2", "embedding"
 
     def plant(self) -> None:
-        share, shift = self.model.vocabulary, self.mesh.rank
+        share, shift = self.model.vocabulary, self.mesh.attention.rank
         self.model.vocabulary = Share(share.start + shift, share.stop + shift, share.total)
+
+
+class OddVocabularyInAttentionGroups(OddVocabularyRoundedUp):
+    """The same under DP attention, where the vocabulary is split among the ranks of an attention group."""
+
+    layout = "tp=4,dp=2"
 
 
 class EmbeddingShardedOverAllGroups(_Faulty):

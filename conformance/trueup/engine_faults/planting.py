@@ -1,12 +1,14 @@
 """Faults that `trueup verify` must place, and the ways to plant one in a layer."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from trueup.engine_faults import EngineFault
+from trueup.leftovers import scratch_folder
 from trueup.results import Result
-from trueup.verifying.checks import verify_here
+from trueup.tiny import write_tiny
+from trueup.verifying.checks import progress
 from trueup.verifying.plan import TINY, Plan
 from trueup_engine import Engine
 from trueup_engine.backends import as_function, load_backend
@@ -25,6 +27,11 @@ class LayerFault(EngineFault):
     op: str  # where it must be found
     plant: Plant
     kv_dtype: str | None = None
+    tokens: int = 40
+
+    @property
+    def place(self) -> str:
+        return f"layer {self.layer}, {self.op}"
 
     def engine(self, *arguments: Any, **options: Any) -> Engine:
         """The torch backend runs as a contract function, whose plan is a set of arguments that a fault can edit."""
@@ -34,8 +41,39 @@ class LayerFault(EngineFault):
         return engine
 
     def detect(self) -> Result:
-        plan = Plan(TINY + self.family, "cpu", "bf16", self.kv_dtype, "torch", tokens=40)
-        return verify_here(plan, self.engine)
+        plan = Plan(TINY + self.family, "cpu", "bf16", self.kv_dtype, "torch", tokens=self.tokens)
+        return until_placed(plan, self.engine)
+
+
+@dataclass(frozen=True)
+class ModelFault(EngineFault):
+    """One that is planted anywhere in an engine."""
+
+    family: str
+    place: str  # where it must be found
+    plant: Callable[[Any], None]  # edits a loaded engine
+    tokens: int = 24
+    settings: Mapping[str, Any] = field(default_factory=dict)  # replace those of the family's config
+
+    def engine(self, *arguments: Any, **options: Any) -> Engine:
+        engine = Engine(*arguments, **options)
+        self.plant(engine)
+        return engine
+
+    def detect(self) -> Result:
+        with scratch_folder() as folder:
+            write_tiny(self.family, folder, **self.settings)
+            return until_placed(Plan(str(folder), "cpu", "bf16", None, "torch", tokens=self.tokens), self.engine)
+
+
+def until_placed(plan: Plan, make_engine: Callable[..., Engine]) -> Result:
+    """`trueup verify`'s checks, until one names the wrong operation. The later ones would only take time."""
+    with scratch_folder() as scratch:
+        for _, result in progress(plan, scratch, make_engine):
+            if result.findings and result.findings[0].case.startswith("(b)"):
+                break
+    result.conclude()
+    return result
 
 
 def with_pass(part: str, edit: Callable[[Pass, int], Pass]) -> Plant:

@@ -3,9 +3,11 @@
 from collections.abc import Callable
 from dataclasses import replace
 from operator import attrgetter
+from types import SimpleNamespace
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from trueup.detection.kinds import KV_SCALE, MISREAD
 from trueup.engine_faults.planting import Blocks, LayerFault, Plant, with_pass
@@ -63,17 +65,18 @@ def _with_cache_scales(change: Callable[..., tuple[Any, Any]]) -> Plant:
     return plant
 
 
-class _ScalesOnRead:
-    def __init__(self, backend: Any) -> None:
-        self._backend = backend
+def _scaled_on_read(k_scale: float, v_scale: float) -> Plant:
+    def edit(run: Pass, layer: int) -> Pass:
+        def attend(plan: Any, q: Tensor, k_cache: Tensor, v_cache: Tensor, *others: Any) -> Any:
+            k, v = (
+                (cache.float() * scale).to(cache.dtype) for cache, scale in ((k_cache, k_scale), (v_cache, v_scale))
+            )
+            return run.backend.run(plan, q, k, v, *others)
 
-    def run(self, plan: Any, q: Any, k_cache: Any, v_cache: Any, *others: Any) -> Any:
-        return self._backend.run(plan, q, k_cache * 0.009, v_cache * 0.037, *others)
+        backend: Any = SimpleNamespace(run=attend)
+        return replace(run, backend=backend)
 
-
-def _scales_on_read(run: Pass, layer: int) -> Pass:
-    backend: Any = _ScalesOnRead(run.backend)
-    return replace(run, backend=backend)
+    return with_pass("mixer", edit)
 
 
 # fmt: off
@@ -98,6 +101,8 @@ FAULTS = (
     LayerFault("kv-scales-swapped", KV_SCALE, "keys and values have each other's scale",
                "qwen3-fp8-block", 1, "cache_write", _with_cache_scales(lambda k, v: (v, k)), "e4m3"),
     LayerFault("kv-scales-beside-bf16", KV_SCALE, "attention applies the calibrated scales to a bf16 cache",
-               "llama-fp8-channel", 1, "attention", with_pass("mixer", _scales_on_read)),
+               "llama-fp8-channel", 1, "attention", _scaled_on_read(0.009, 0.037)),
+    LayerFault("kv-scales-absent", KV_SCALE, "with no calibrated scales, an fp8 cache is read with a placeholder of -1",
+               "llama", 1, "attention", _scaled_on_read(-1, -1), "e4m3"),
 )
 # fmt: on

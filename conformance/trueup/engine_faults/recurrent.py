@@ -7,8 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trueup.detection.kinds import DROPPED, PHASE, SNAPSHOT, STALE
-from trueup.engine_faults.planting import Change, LayerFault, Plant, with_op, with_pass
+from trueup.detection.kinds import DROPPED, PHASE, SNAPSHOT, STALE, UNEVEN
+from trueup.engine_faults import wrap
+from trueup.engine_faults.planting import Change, LayerFault, ModelFault, Plant, with_op, with_pass
+from trueup.tiny import FAMILIES
 from trueup_engine.layers import Pass
 from trueup_engine.ops import recurrent
 
@@ -53,6 +55,31 @@ def _no_multipliers(blocks: dict[int, Any], layer: int) -> None:
     blocks[layer].mixer.ssm.factors = 1.0
 
 
+def _snapshots_off_the_grid(engine: Any) -> None:
+    cache = engine.cache
+
+    def reserve(real: Callable[..., int], *arguments: Any, **named: Any) -> int:
+        cache.prefix_cache = False  # so the chunk is not cut at a page's end
+        reserved, cache.prefix_cache = real(*arguments, **named), True
+        return reserved
+
+    def advance(real: Callable[..., None], lease: Any, *arguments: Any, **named: Any) -> None:
+        real(lease, *arguments, **named)
+        if cache.page_size <= lease.computed <= len(lease.tokens):
+            cache.states.publish(lease.states.slots[0], lease.path[-1])
+
+    wrap(cache, "reserve", reserve)
+    wrap(cache, "advance", advance)
+
+
+def _latent_layers_by_model_index(engine: Any) -> None:
+    caches = list(engine.runner.caches.values())
+    engine.runner.caches = {layer: caches[min(layer, len(caches) - 1)] for layer in engine.runner.caches}
+
+
+_KIMI = FAMILIES["kimi_linear"].config["linear_attn_config"]
+_TWO_LATENT_LAYERS = {"num_hidden_layers": 3, "linear_attn_config": _KIMI | {"full_attn_layers": [2, 3]}}
+
 # fmt: off
 FAULTS = (
     LayerFault("snapshot-overwritten", SNAPSHOT, "a step also updates the state that it read, which is a snapshot",
@@ -71,5 +98,10 @@ FAULTS = (
                "falcon_h1", 0, "gated_norm", _with_arguments("gated_norm", lambda **_: {"gate_first": False})),
     LayerFault("ssm-multipliers-dropped", DROPPED, "Falcon-H1's ssm_multipliers are not applied",
                "falcon_h1", 1, "ssm_scale", _no_multipliers),
+    ModelFault("snapshot-off-the-grid", SNAPSHOT, "the state after a chunk is filed under the chunk's last full page",
+               "qwen3_next", "layer 0, causal_conv", _snapshots_off_the_grid, 40),
+    ModelFault("hybrid-pool-by-layer-number", UNEVEN,
+               "beside linear layers, latent ones index their pool by the model's layer numbers, so two share a cache",
+               "kimi_linear", "layer 1, attention", _latent_layers_by_model_index, settings=_TWO_LATENT_LAYERS),
 )
 # fmt: on

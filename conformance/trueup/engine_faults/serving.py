@@ -20,6 +20,7 @@ from trueup.detection.kinds import (
     PREEMPTION,
     PREFIX,
     STALE,
+    UNUSED,
     WINDOW,
     WINDOW_SLOTS,
 )
@@ -28,6 +29,7 @@ from trueup.invariance import GROUPS, SHARPEST, STATE_MACHINE, SUITE, Effort, Se
 from trueup.invariance.search import check_group
 from trueup.results import Result
 from trueup_engine import Engine
+from trueup_engine.backends import AttentionSpec, Backend, Buffers, Ragged
 from trueup_engine.cache.manager import Lease
 from trueup_engine.cache.pages import PADDING_PAGE, PageGroup
 from trueup_engine.layers import Pass
@@ -51,6 +53,11 @@ class _Faulty(Engine):
 
     def plant(self) -> None:
         raise NotImplementedError
+
+    def own_backend(self) -> Backend:
+        """A copy to edit, since the caller may give the original to another engine."""
+        backend = self.runner.prefill_backend = self.runner.decode_backend = copy(self.runner.decode_backend)
+        return backend
 
 
 class _Misprepared(_Faulty):
@@ -226,7 +233,7 @@ class SeedDependsOnRow(_Faulty):
     kind, aimed_at = BATCH, "sampling"
 
     def plant(self) -> None:
-        backend = self.runner.prefill_backend = self.runner.decode_backend = copy(self.runner.decode_backend)
+        backend = self.own_backend()
         honest = backend.ops
 
         def sample(seeds: Tensor, **arguments: Any) -> Tensor:
@@ -261,6 +268,33 @@ class WindowSlotsNotTranslatedOnReplay(WindowSlotsNotTranslated):
 
     def affects(self, buffers: StepBuffers) -> bool:
         return buffers.inputs.static
+
+
+class WindowSlotsNotTranslatedEagerly(WindowSlotsNotTranslated):
+    """Window layers write their keys at the full pool's slots, but only in a step that is not replayed."""
+
+    aimed_at = "graph-padding"
+
+    def affects(self, buffers: StepBuffers) -> bool:
+        return not buffers.inputs.static
+
+
+class FreedPageWeightedByZero(_Faulty):
+    """Attention still reads a request's first page once it is behind the window and freed, and weighs it by zero."""
+
+    kind, aimed_at = UNUSED, "window-pool"
+
+    def plant(self) -> None:
+        def plan(real: Callable[..., Any], spec: AttentionSpec, batch: Ragged, buffers: Buffers) -> Any:
+            first_pages = np.resize(batch.page_table[:, 0].repeat(batch.q_lens), batch.tokens)
+            return real(spec, batch, buffers), buffers.upload("first pages", first_pages)
+
+        def run(real: Callable[..., Any], plans: Any, q: Tensor, k: Tensor, v: Tensor, *others: Any) -> Any:
+            out, lse = real(plans[0], q, k, v, *others)
+            return out + 0 * v[plans[1], 0, :1].to(out.dtype), lse
+
+        wrap(backend := self.own_backend(), "plan", plan)
+        wrap(backend, "run", run)
 
 
 class WindowPageFreedEarly(_Faulty):

@@ -1,7 +1,7 @@
 """Faults in the vision tower, in M-RoPE and in the prefix key. `trueup verify` must name each one's place, in bf16."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -11,34 +11,12 @@ from torch import Tensor
 from torch.nn import functional
 
 from trueup.detection.kinds import CONSTANT, DROPPED, ORIGIN, PREFIX, VISION_MASK
-from trueup.engine_faults import EngineFault
-from trueup.results import Result
-from trueup.verifying.checks import verify_here
-from trueup.verifying.plan import TINY, Plan
-from trueup_engine import Engine
+from trueup.engine_faults import wrap
+from trueup.engine_faults.planting import ModelFault
 from trueup_engine.cache.manager import NO_MARKS
 from trueup_engine.parts.patches import Segments
 
 Plant = Callable[[Any], None]  # edits a loaded engine
-
-
-@dataclass(frozen=True)
-class VisionFault(EngineFault):
-    family: str
-    place: str  # where it must be found
-    plant: Plant
-
-    def engine(self, *arguments: Any, **options: Any) -> Engine:
-        engine = Engine(*arguments, **options)
-        self.plant(engine)
-        return engine
-
-    @property
-    def plan(self) -> Plan:
-        return Plan(TINY + self.family, "cpu", "bf16", None, "torch", tokens=24)
-
-    def detect(self) -> Result:
-        return verify_here(self.plan, self.engine)
 
 
 def _blocks(engine: Any) -> list[Any]:
@@ -66,6 +44,10 @@ def _with_mask(block: int, change: Callable[[Tensor], Tensor]) -> Plant:
     return plant
 
 
+def _without_the_last_row(mask: Tensor) -> Tensor:
+    return functional.pad(mask[:-1], (0, 0, 0, 1))
+
+
 def _with_block(block: int, **changes: Any) -> Plant:
     return lambda engine: vars(_blocks(engine)[block]).update(changes)
 
@@ -79,30 +61,29 @@ def _with_sections(layer: int, sections: tuple[int, ...]) -> Plant:
 
 
 def _no_shift_in_decoding(engine: Any) -> None:
-    right = engine.runner.prepare
-    engine.runner.prepare = lambda step, buffers: right(step if step.eager else replace(step, media=()), buffers)
+    wrap(
+        engine.runner,
+        "prepare",
+        lambda real, step, buffers: real(step if step.eager else replace(step, media=()), buffers),
+    )
 
 
 def _chunks_restart_the_image(engine: Any) -> None:
-    right = engine.runner.prepare
-
-    def prepare(*arguments: Any) -> Any:
-        run = right(*arguments)
+    def prepare(real: Callable[..., Any], *arguments: Any) -> Any:
+        run = real(*arguments)
         pieces = [each._replace(tokens=slice(each.tokens.stop - each.tokens.start)) for each in run.media.pieces]
         return replace(run, media=run.media._replace(pieces=pieces))
 
-    engine.runner.prepare = prepare
+    wrap(engine.runner, "prepare", prepare)
 
 
 def _images_not_in_the_key(engine: Any) -> None:
-    right = engine.intake.request
-
-    def request(*arguments: Any) -> Any:
-        made = right(*arguments)
+    def request(real: Callable[..., Any], *arguments: Any) -> Any:
+        made = real(*arguments)
         made.marks = NO_MARKS
         return made
 
-    engine.intake.request = request
+    wrap(engine.intake, "request", request)
 
 
 def _silu_in_the_merger(engine: Any) -> None:
@@ -111,25 +92,27 @@ def _silu_in_the_merger(engine: Any) -> None:
 
 # fmt: off
 FAULTS = (
-    VisionFault("vision-mask-leaks", VISION_MASK, "a patch sees the other images of its batch",
-                "qwen2_vl", "tower block 1, attention", _with_mask(1, torch.ones_like)),
-    VisionFault("vision-mask-inverted", VISION_MASK, "the mask of windows has the wrong polarity",
-                "qwen2_5_vl", "tower block 0, attention", _with_mask(0, torch.logical_not)),
-    VisionFault("vision-mask-causal", DROPPED, "attention among patches is causal",
-                "qwen2_vl", "tower block 0, attention", _with_mask(0, torch.tril)),
-    VisionFault("vision-windows-everywhere", DROPPED, "a block that must see the whole image keeps to windows",
-                "qwen2_5_vl", "tower block 1, attention", _with_block(1, windowed=True)),
-    VisionFault("vision-rope-rows-only", CONSTANT, "all of a patch's pairs turn by its row",
-                "qwen2_5_vl", "tower block 1, rope", _with_block(1, sections=(16, 0))),
-    VisionFault("merger-activation", DROPPED, "the merger takes the blocks' activation, not GELU",
-                "qwen2_5_vl", "the tower, activation", _silu_in_the_merger),
-    VisionFault("mrope-sections", CONSTANT, "M-RoPE's sections are read in reverse",
-                "qwen2_vl", "layer 1, rope", _with_sections(1, (7, 6, 3))),
-    VisionFault("mrope-delta-dropped", ORIGIN, "after the prompt, positions count an image's tokens",
-                "qwen2_vl", "layer 0, rope", _no_shift_in_decoding),
-    VisionFault("image-restarts-in-chunk", ORIGIN, "a chunk that starts inside an image takes its first rows",
-                "qwen2_vl", "image_rows", _chunks_restart_the_image),
-    VisionFault("image-not-in-prefix-key", PREFIX, "equal tokens share pages whatever their images",
-                "qwen2_vl", "images in the prefix key", _images_not_in_the_key),
+    ModelFault("vision-mask-leaks", VISION_MASK, "a patch sees the other images of its batch",
+               "qwen2_vl", "tower block 1, attention", _with_mask(1, torch.ones_like)),
+    ModelFault("vision-mask-inverted", VISION_MASK, "the mask of windows has the wrong polarity",
+               "qwen2_5_vl", "tower block 0, attention", _with_mask(0, torch.logical_not)),
+    ModelFault("vision-mask-empty-row", VISION_MASK, "the mask ends one patch early, so the last patch sees nothing",
+               "qwen2_vl", "tower block 1, attention", _with_mask(1, _without_the_last_row)),
+    ModelFault("vision-mask-causal", DROPPED, "attention among patches is causal",
+               "qwen2_vl", "tower block 0, attention", _with_mask(0, torch.tril)),
+    ModelFault("vision-windows-everywhere", DROPPED, "a block that must see the whole image keeps to windows",
+               "qwen2_5_vl", "tower block 1, attention", _with_block(1, windowed=True)),
+    ModelFault("vision-rope-rows-only", CONSTANT, "all of a patch's pairs turn by its row",
+               "qwen2_5_vl", "tower block 1, rope", _with_block(1, sections=(16, 0))),
+    ModelFault("merger-activation", DROPPED, "the merger takes the blocks' activation, not GELU",
+               "qwen2_5_vl", "the tower, activation", _silu_in_the_merger),
+    ModelFault("mrope-sections", CONSTANT, "M-RoPE's sections are read in reverse",
+               "qwen2_vl", "layer 1, rope", _with_sections(1, (7, 6, 3))),
+    ModelFault("mrope-delta-dropped", ORIGIN, "after the prompt, positions count an image's tokens",
+               "qwen2_vl", "layer 0, rope", _no_shift_in_decoding),
+    ModelFault("image-restarts-in-chunk", ORIGIN, "a chunk that starts inside an image takes its first rows",
+               "qwen2_vl", "image_rows", _chunks_restart_the_image),
+    ModelFault("image-not-in-prefix-key", PREFIX, "equal tokens share pages whatever their images",
+               "qwen2_vl", "images in the prefix key", _images_not_in_the_key),
 )
 # fmt: on

@@ -22,10 +22,11 @@ def stands_in(backend: str | None, device: str | None) -> bool:
 def backend_on(name: str, device: str) -> "Backend":
     """A backend by name. On a CPU, an Ascend backend gets the stand-in."""
     from trueup.stand_in.library import StandIn
+    from trueup.stand_in.memory import marking_uploads
     from trueup_engine.backends import BUILT_IN, load_backend
 
     if not stands_in(name, device):
         return load_backend(name)
     if device_count("npu"):
         raise Unavailable(f"this machine has an NPU, so {name} is not emulated: pass --device npu")
-    return next(entry for entry in BUILT_IN if entry.name == name).load()(StandIn(), "cpu")
+    return marking_uploads(next(entry for entry in BUILT_IN if entry.name == name).load())(StandIn(), "cpu")

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from trueup.stand_in._kernel import HALVES, attend, from_template, require, require_contiguous, require_table
+from trueup.stand_in.memory import on_device
 
 _BF16_MASK_FACTOR = -3e38
 
@@ -94,6 +95,7 @@ def _check(query: Tensor, key_cache: Tensor, out: Tensor, heads: int, kv_heads: 
 
 def _lengths(lengths: Tensor) -> list[int]:
     require(isinstance(lengths, Tensor) and lengths.dtype == torch.int32, "lengths must be int32 tensors on the CPU")
+    require(not on_device(lengths), "lengths must be on the host, and these were uploaded to the device")
     return lengths.tolist()
 
 

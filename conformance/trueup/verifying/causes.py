@@ -9,6 +9,7 @@ from trueup_reference import Model
 from trueup_reference.rounding import largest, unit_roundoff
 
 UNEXPLAINED = 0.05  # of the wrong values; a constant that is fitted to rounded results is not exact
+FAR_TOO_LARGE = 10  # attention averages its values, so no wrong choice of keys gives an error of this relative size
 
 
 def likely_cause(evidence: Evidence, model: Model, formats: Formats) -> str | None:
@@ -58,8 +59,11 @@ def _from_the_error(evidence: Evidence, actual: np.ndarray, formats: Formats) ->
             f"the result is off by {relative:.1e} of its size throughout, as if it were summed or rounded more"
             f" coarsely than {formats.dtype} allows, or a constant were slightly off"
         )
+    if kind in ("attention", "latent_attention") and relative > FAR_TOO_LARGE:
+        return f"the result is {relative:,.0f} times too large, as if the cache were read in another dtype or unscaled"
+    since = "were stored rightly, so they have been overwritten, or it reads the wrong ones, or weighs them"
     if kind == "attention":
-        return "the keys and values were stored rightly, so it reads the wrong ones, or weighs them wrongly"
+        return f"the keys and values {since} wrongly"
     if kind == "latent_attention":
-        return "the latents were stored rightly, so it reads the wrong ones, or weighs them or merges them wrongly"
+        return f"the latents {since} or merges them wrongly"
     return "its input is right, so its weights or its arithmetic are wrong" if evidence.call.weights else None

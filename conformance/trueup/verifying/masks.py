@@ -26,6 +26,9 @@ def mask_mistake(evidence: Evidence, others: Sequence[tuple[np.ndarray, ...]], c
         out = np.einsum("hqk,khd->qhd", weights / weights.sum(-1, keepdims=True), values)
         if np.linalg.norm(actual - np.nan_to_num(out)) < _FITS * error:
             return words
+    wrong = (evidence.expected.used(actual) > 1).any(axis=(1, 2))
+    if not np.nan_to_num(actual[wrong]).any():
+        return f"the mask hides every key from patch {wrong.argmax()}, whose output is 0 or NaN"
     return None
 
 

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from trueup.detection.kinds import BATCH, CONSTANT, OFFSETS, PADDING, STRIDE, UNEVEN, UNUSED
 from trueup.faults import planted
+from trueup.faults._views import as_if_contiguous
 from trueup.faults.attention.flash import Call, Flash, Request, State
 
 
@@ -119,6 +120,25 @@ class HeadStrideAssumed(Flash):
     def prepare(self, call: Call) -> Call:
         q = call.q
         return replace(call, q=q.as_strided(q.shape, (q.stride(0), min(q.stride(1), q.shape[2]), 1)))
+
+
+@planted(STRIDE)
+class TransposedTakenForContiguous(Flash):
+    """A q without gaps is taken to be contiguous, though it is stored head first."""
+
+    def prepare(self, call: Call) -> Call:
+        return replace(call, q=as_if_contiguous(call.q)) if call.q.transpose(0, 1).is_contiguous() else call
+
+
+@planted(STRIDE)
+class ZeroStrideTakenForUnset(Flash):
+    """A stride of 0 between q's heads is replaced by the packed one."""
+
+    def prepare(self, call: Call) -> Call:
+        q = call.q
+        if q.stride(1):
+            return call
+        return replace(call, q=torch.stack([q[:, 0].roll(-head, 0) for head in range(q.shape[1])], 1))
 
 
 @planted(STRIDE)

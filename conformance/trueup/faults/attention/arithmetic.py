@@ -42,6 +42,15 @@ class WeightsCastToE4m3(Flash):
 
 
 @planted(PRECISION)
+class UndeclaredE4m3Weights(Flash):
+    """With an e4m3 cache the weights are cast to it unscaled, in a kernel that declares no such rounding."""
+
+    def mix(self, call: Call, weights: Tensor, v: Tensor) -> Tensor:
+        narrow = call.v_cache.dtype == torch.float8_e4m3fn
+        return super().mix(call, weights.to(call.v_cache.dtype) if narrow else weights, v)
+
+
+@planted(PRECISION)
 class SmallWeightsSkipped(Flash):
     """Weights below 1e-5 of the largest are skipped."""
 

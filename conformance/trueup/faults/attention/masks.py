@@ -94,6 +94,16 @@ class LastKeyAfterFullSplits(Flash):
 
 
 @planted(BOUNDARY)
+class MoreSplitsThanKeys(Flash):
+    """A decode always has 16 splits, and one that would start past the keys is clamped to the last key."""
+
+    def splits(self, request: Request) -> list[slice]:
+        if request.new > 1 or request.keys >= self.most_splits:
+            return super().splits(request)
+        return [slice(min(start, request.keys - 1), start + 1) for start in range(self.most_splits)]
+
+
+@planted(BOUNDARY)
 class SplitsOverlapWhenLong(Flash):
     """Past 16,384 keys, the last two splits share one key."""
 

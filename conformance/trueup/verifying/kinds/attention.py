@@ -56,6 +56,10 @@ def _rope(evidence: Evidence, actual: np.ndarray, model: Model) -> Mistakes:
     yield "it rotates the wrong way", {"positions": -positions}
     for shift in (1, -1):
         yield f"positions are off by {shift:+}", {"positions": positions + shift}
+    if end := int(positions[(evidence.expected.used(actual) > 1).any(axis=(1, 2)).argmax()]):
+        table = f"as if the table of rotations had only {end:,} rows"
+        yield f"positions stop at {end - 1:,}, {table}", {"positions": np.minimum(positions, end - 1)}
+        yield f"positions start again from 0, {table}", {"positions": positions % end}
     if settings["factor"] != 1:
         yield f"the attention factor of {settings['factor']:.4g} is missing", {"factor": 1.0}
     first, second = rotary_pairs(len(inv_freq), interleaved)
@@ -88,6 +92,7 @@ def _attention(evidence: Evidence, actual: np.ndarray, model: Model) -> Mistakes
         yield "each query head takes the sink at the index of its KV head", {"sinks": by_group}
         halves = np.pad(sinks.astype(FORMATS["bf16"]), (0, len(sinks)))
         yield "sinks that are stored in bf16 are read as float32", {"sinks": halves.view(np.float32).astype(np.float64)}
+    yield "it reads the cache with scales of -1, a loader's placeholder for missing ones", {"k": -k, "v": -v}
     in_turn = np.arange(q.shape[1]) % k.shape[1]
     yield "query head h reads KV head h % kv_heads, not h // group", {"k": k[:, in_turn], "v": v[:, in_turn]}
     fitted = scale
@@ -96,6 +101,30 @@ def _attention(evidence: Evidence, actual: np.ndarray, model: Model) -> Mistakes
         slope = (call.compute(scale=fitted * 1.001) - out) / 0.001
         fitted *= float(np.exp(np.clip(np.vdot(actual - out, slope) / np.vdot(slope, slope), -1, 1)))
     yield f"the softmax scale is about {fitted:.3g}, not {scale:.3g}", {"scale": fitted}
+    if not 0.8 < np.linalg.norm(actual) / np.linalg.norm(evidence.expected.value) < 1.25:
+        yield _with_kv_scales(call, actual)
+
+
+def _with_kv_scales(call: Call, actual: np.ndarray) -> tuple[str, dict[str, Any]]:
+    """The factors on keys and on values that fit best. The first is searched on a grid of logarithms, refined twice."""
+
+    def fit(on_keys: float) -> tuple[float, float, float]:
+        out = call.compute(scale=call.settings["scale"] * on_keys)
+        on_values = float(np.vdot(actual, out) / np.vdot(out, out))
+        return float(np.linalg.norm(actual - on_values * out)), on_keys, on_values
+
+    on_keys = 1.0
+    for step in (2.0, 0.3, 0.04):
+        _, on_keys, on_values = min(map(fit, on_keys * np.exp(step * np.arange(-3, 4))))
+    k_scale, v_scale = call.settings["cache_scales"]
+    return (
+        f"it multiplies the keys by about {on_keys:.2g} and the values by {on_values:.2g}, as with wrong KV scales",
+        {
+            "scale": call.settings["scale"] * on_keys,
+            "v": call.inputs["v"] * abs(on_values),
+            "cache_scales": (k_scale, v_scale * abs(on_values)),
+        },
+    )
 
 
 KINDS = MappingProxyType(
