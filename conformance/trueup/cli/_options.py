@@ -57,4 +57,6 @@ Budget = Annotated[
     float | None,
     typer.Option(callback=_seconds, help="Seconds of search per target. [default: 12, more for a slow kernel]"),
 ]
+Json = Annotated[Path | None, typer.Option(dir_okay=False, help="Also write the results here.")]
+Reproducers = Annotated[Path, typer.Option(file_okay=False, help="The folder for reproducers.")]
 Seed = Annotated[int, typer.Option(min=0, help="Chooses the random cases. The edge cases are fixed.")]

@@ -1,9 +1,8 @@
-from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from trueup.cli._options import FAILURES, Budget, Precision, Seed, Timeout, check_failures_folder
+from trueup.cli._options import FAILURES, Budget, Json, Precision, Reproducers, Seed, Timeout, check_failures_folder
 
 
 def command(
@@ -17,41 +16,27 @@ def command(
     seed: Seed = 0,
     precision: Precision = None,
     timeout: Timeout = None,
-    json: Annotated[Path | None, typer.Option(dir_okay=False, help="Also write the results here.")] = None,
-    out: Annotated[Path, typer.Option(file_okay=False, help="The folder for reproducers.")] = FAILURES,
+    json: Json = None,
+    out: Reproducers = FAILURES,
 ) -> None:
     """Judge anyone's kernel against the float64 reference."""
     from rich.console import Console
     from rich.text import Text
 
     from trueup.checking import check
-    from trueup.environment import describe_environment
-    from trueup.result_files import write_results
+    from trueup.cli._verdicts import Verdicts
     from trueup.results import Result, exit_status
-    from trueup.terminal import print_result
 
-    console, results = Console(highlight=False), list[Result]()
-    environment = describe_environment(seed, "check", None) if json else None
-
+    verdicts = Verdicts(json, "check", seed)
     under_way: list[Result] = []  # at most one
 
     def progress(so_far: Result) -> None:
         under_way[:] = [so_far]
         status.update(Text(f"{so_far.target}: {len(so_far.records):,} cases"))
 
-    def finish(result: Result, complete: bool) -> None:
-        under_way.clear()
-        results.append(result)
-        try:
-            if json:
-                write_results(json, results, environment, complete)
-        finally:
-            print_result(Console(stderr=True, highlight=False) if result.verdict == "error" else console, result)
-
-    if json:  # an unwritable path fails before the work, and no stale verdict survives
-        write_results(json, [], environment, complete=False)
     check_failures_folder(out)
-    for target in targets:
+    for number, target in enumerate(targets, 1):
+        under_way.clear()
         try:
             with Console(stderr=True).status(Text(f"{target}: loading")) as status:
                 result = check(
@@ -71,7 +56,7 @@ def command(
                 so_far.conclude()
                 if so_far.verdict == "fail":  # whatever the other cases would have shown
                     so_far.notes.append("interrupted: there may be further faults")
-                    finish(so_far, complete=False)
+                    verdicts.add(so_far, complete=False)
             raise
-        finish(result, complete=len(results) + 1 == len(targets))
-    raise typer.Exit(exit_status(results))
+        verdicts.add(result, complete=number == len(targets))
+    raise typer.Exit(exit_status(verdicts.results))

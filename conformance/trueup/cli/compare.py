@@ -4,7 +4,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from trueup.cli._options import FAILURES, Precision
+from trueup.cli._options import FAILURES, Json, Precision, Reproducers
 
 
 def command(
@@ -14,8 +14,8 @@ def command(
     kv_dtype: Annotated[str | None, Option(help="Its cache's dtype: fp32, fp16, bf16, fp8 (e4m3) or e5m2.")] = None,
     precision: Precision = None,
     seed: Annotated[int, Option(min=0, help="Chooses the emulated rounding errors.")] = 0,
-    json: Annotated[Path | None, Option(dir_okay=False, help="Also write the result here.")] = None,
-    out: Annotated[Path, Option(file_okay=False, help="The folder for reproducers.")] = FAILURES,
+    json: Json = None,
+    out: Reproducers = FAILURES,
 ) -> None:
     """Find the first wrong tensor in a dump from another engine."""
     from trueup.cli._verdicts import conclude

@@ -4,7 +4,7 @@ from typing import Annotated
 import typer
 
 from trueup.bundled import bundled
-from trueup.cli._options import expanding_home
+from trueup.cli._options import Json, expanding_home
 
 MOST_SHOWN = 5  # findings of one target
 Folder = Annotated[Path | None, typer.Option(file_okay=False, help="The goldens. [default: those that trueup ships]")]
@@ -24,7 +24,7 @@ def check(
     only: Only = None,
     folder: Folder = None,
     timeout: Annotated[int, typer.Option(min=1, max=86_400, help="Seconds for one operation or model.")] = 900,
-    json: Annotated[Path | None, typer.Option(dir_okay=False, help="Also write the results here.")] = None,
+    json: Json = None,
 ) -> None:
     """Hold the reference and every backend that runs here to the stored answers."""
     from dataclasses import replace
@@ -32,16 +32,10 @@ def check(
     from rich.console import Console
     from rich.text import Text
 
-    from trueup.environment import describe_environment
+    from trueup.cli._verdicts import Verdicts
     from trueup.goldens.checking import check_goldens, check_status
-    from trueup.result_files import write_results
-    from trueup.results import Result
-    from trueup.terminal import print_result
 
-    environment = describe_environment(0, "golden", None) if json else None
-    if json:
-        write_results(json, [], environment, complete=False)  # no stale verdict survives a refusal
-    results: list[Result] = []
+    verdicts = Verdicts(json, "golden", 0)
     status = Console(stderr=True).status("loading")
     checked = check_goldens(
         folder or bundled("golden"),
@@ -55,15 +49,10 @@ def check(
         with status:
             if (result := next(checked, None)) is None:
                 break
-        results.append(result)
-        if json:
-            write_results(json, results, environment, complete=False)
         more = [f"showing {MOST_SHOWN} of {len(result.findings)} failures"] * (len(result.findings) > MOST_SHOWN)
-        shown = replace(result, findings=result.findings[:MOST_SHOWN], notes=more)
-        print_result(Console(stderr=result.verdict == "error", highlight=False), shown)
-    if json:
-        write_results(json, results, environment)
-    raise typer.Exit(check_status(results, named=bool(backend)))
+        verdicts.add(result, complete=False, shown=replace(result, findings=result.findings[:MOST_SHOWN], notes=more))
+    verdicts.save(complete=True)
+    raise typer.Exit(check_status(verdicts.results, named=bool(backend)))
 
 
 @command.command()

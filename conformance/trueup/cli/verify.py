@@ -1,11 +1,10 @@
 from functools import partial
-from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 from typer import Option
 
-from trueup.cli._options import FAILURES, Precision
+from trueup.cli._options import FAILURES, Json, Precision, Reproducers
 
 
 def command(
@@ -57,8 +56,8 @@ def command(
             help="Seconds until a step or request counts as hung. [default: 300; on a CPU 5 a layer, at least 30]",
         ),
     ] = None,
-    json: Annotated[Path | None, Option(dir_okay=False, help="Also write the result here.")] = None,
-    out: Annotated[Path, Option(file_okay=False, help="The folder for reproducers.")] = FAILURES,
+    json: Json = None,
+    out: Reproducers = FAILURES,
 ) -> None:
     """Judge a whole checkpoint, in the engine or behind anyone's server, against the float64 reference."""
     from trueup.cli._verdicts import conclude
