@@ -25,7 +25,6 @@ from trueup_engine.kernels.partials import LOWEST, idle, joined, normalised, not
 
 LOG2E = tl.constexpr(1.4426950408889634)
 HALF_HEADROOM = tl.constexpr(10.0)  # float16 weights peak at 2^10, so that none that counts is subnormal
-SMALL_LAUNCH = tl.constexpr(128)  # programs; their segments take little of the L2 cache
 REQUEST, FIRST_ROW, ROW_COUNT, START, STOP, PREFIX, PIECE, SPLIT, FIRST_TOKEN, ITEM_FIELDS = map(
     tl.constexpr, range(10)
 )
@@ -124,19 +123,15 @@ def attend(
         v_page_stride, v_slot_stride = k_page_stride, k_slot_stride
     # A short decode is one chain of waits for memory, most of which can come first.
     if EARLY and (ROWS <= 16 or SEGMENT > 0):
-        # A segment cannot be split, so a small launch fetches all of it.
-        reach = SEGMENT if SEGMENT > 0 and tl.num_programs(0) <= SMALL_LAUNCH else KEYS
-        for nth in range(tl.cdiv(tl.minimum(reach, stop - start), KEYS) if SEGMENT else 1):
-            first = start + nth * KEYS
-            early = _locate(
-                tl.minimum(first + tl.arange(0, 2 * KEYS) // 2, stop - 1), pages, page_size, page_magic, page_shift
-            )
-            _prefetch_rows(
-                _addresses(k_head, *early, k_page_stride, k_slot_stride, UNIT, OFFSET), k_stride, min(DK, 128), 2
-            )
-            _prefetch_rows(
-                _addresses(v_head, *early, v_page_stride, v_slot_stride, UNIT, OFFSET), v_stride, min(DV, 128), 2
-            )
+        early = _locate(
+            tl.minimum(start + tl.arange(0, 2 * KEYS) // 2, stop - 1), pages, page_size, page_magic, page_shift
+        )
+        _prefetch_rows(
+            _addresses(k_head, *early, k_page_stride, k_slot_stride, UNIT, OFFSET), k_stride, min(DK, 128), 2
+        )
+        _prefetch_rows(
+            _addresses(v_head, *early, v_page_stride, v_slot_stride, UNIT, OFFSET), v_stride, min(DV, 128), 2
+        )
     await_inputs(EARLY)
     q_rows = q + token * q_token_stride + q_head * q_head_stride
     factor = scale * tl.load(k_scale + head, mask=has_k_scale != 0, other=1.0)

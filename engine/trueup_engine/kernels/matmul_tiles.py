@@ -36,8 +36,8 @@ class Holding(NamedTuple):
 _ONE_WAVE = (
     Tile(64, 16, 256, 4, 5),
     Tile(64, 32, 256, 4, 4),
-    Tile(64, 64, 128, 4, 4),
-    Tile(64, 128, 128, 8, 4),
+    Tile(64, 64, 128, 4, 6),
+    Tile(64, 128, 128, 4, 4),
     Tile(128, 128, 64, 8, 6),
 )
 _SHALLOW, _LARGE, _UNTUNED = Tile(64, 64, 64, 4, 6), Tile(128, 128, 64, 4, 3), Tile(64, 64, 32, 4, 3)
@@ -87,7 +87,7 @@ def choose_tile(
         return _UNTUNED
     for tile in _ONE_WAVE:
         if tile.programs(rows, outputs) <= wave:
-            return tile._replace(bulk=rows > 32 and inputs > 1024)
+            return tile._replace(bulk=rows > 32 or tile.columns > 16)  # a narrow, half-empty tile loses by it
     if rows <= 64:
-        return _SHALLOW if inputs <= 1024 else _ONE_WAVE[2]
-    return _ONE_WAVE[-1] if rows <= 256 else _SEGMENTED if segmented else _LARGE
+        return _SHALLOW if inputs <= 1024 else _ONE_WAVE[2]._replace(bulk=True)
+    return _ONE_WAVE[-1]._replace(bulk=True) if rows <= 256 else _SEGMENTED if segmented else _LARGE
