@@ -173,9 +173,10 @@ def test_undeclared_rounding_fails_with_advice_and_passes_once_declared():
         ("def attention(:", "k.py:attention", "SyntaxError"),
         ("import os; os.abort()", "k.py:attention", "SIGABRT"),
         ("def other(): pass", "k.py:attention", "it defines other"),
-        ("def attention(q, k, v): pass", "k.py:attention", "wrong signature"),
+        ("def attention(q, k, v): pass", "k.py:attention", "wrong signature: it lacks k_cache, v_cache, page"),
         ("attention = 3", "k:attention", "not a function"),
-        ("", "k.py", "neither FILE.py:FUNCTION"),
+        ("", "k.py", "as in k.py:attention"),
+        ("", "k", "neither FILE.py:FUNCTION"),
     ],
 )
 def test_a_target_that_will_not_load_is_an_error(source, target, words):

@@ -10,6 +10,10 @@ from trueup.precision import DECLARABLE
 from trueup.reproducers import write_reproducer
 from trueup.results import Finding
 
+_REFUSALS = tuple(
+    f"the kernel raises {name}" for name in ("AssertionError", "CompileTimeAssertionFailure", "ValueError")
+)
+
 
 def make_finding(subject: Subject, failure: Failure, folder: Path) -> Finding:
     outcome = failure.outcome
@@ -25,6 +29,8 @@ def make_finding(subject: Subject, failure: Failure, folder: Path) -> Finding:
             f" (if that is by design, declare it with --precision {outcome.fits})"
         )
     sentences = [headline, outcome.message, f"smallest case: {failure.case.describe()}"]
+    if outcome.message.startswith(_REFUSALS) and failure.case != type(failure.case)():  # it takes plainer cases
+        sentences.append("if it does not mean to take such a case, decline it by raising NotImplementedError")
     summary = ". ".join(
         sentence if sentence is outcome.message and outcome.kind == "value" else sentence[0].upper() + sentence[1:]
         for sentence in filter(None, sentences)

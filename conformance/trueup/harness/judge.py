@@ -1,8 +1,10 @@
 """Judges one case, in the worker process."""
 
 import inspect
-from contextlib import suppress
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import replace
+from traceback import format_list
 from typing import Any
 
 import numpy as np
@@ -12,8 +14,10 @@ from torch import Tensor
 from trueup.contract import Case, Outputs, Problem
 from trueup.dtypes import TORCH_NAMES
 from trueup.harness.kernel import Breach, Declined, Kernel
+from trueup.harness.strays import SLACK, Stray
 from trueup.harness.subject import Loaded, Outcome, Subject, Trial
 from trueup.precision import DECLARABLE, Precision
+from trueup_engine.kernels import interpreter
 
 PICTURE_SIDE = 32
 LARGEST_SHARE = 1e9  # stands for infinity, which JSON lacks
@@ -33,7 +37,8 @@ class Judge:
 
     def judge(self, trial: Trial) -> Outcome:
         try:
-            outcome = _judge(self.kernel, trial)
+            with _bounded() as strays:
+                outcome = _judge(self.kernel, trial, strays)
         except Declined as reason:
             outcome = Outcome("declined", message=str(reason))
         except Breach as breach:
@@ -45,25 +50,39 @@ class Judge:
         return replace(outcome, emulated=self.kernel.emulated)
 
 
+def _bounded() -> AbstractContextManager[list[Stray]]:
+    if not interpreter.is_on():
+        return nullcontext([])
+    from trueup.harness.bounds import bounded
+
+    return bounded()
+
+
 def _release_large_pools() -> None:
     """Other workers may share the device."""
     if torch.accelerator.memory_reserved() > 2**31:
         torch.accelerator.empty_cache()
 
 
-def _judge(kernel: Kernel, trial: Trial) -> Outcome:
+def _judge(kernel: Kernel, trial: Trial, strays: Sequence[Stray]) -> Outcome:
     precision = kernel.precision | trial.assumed
     problem = kernel.operation.problem(trial.case)
     if obstacle := problem.obstacle(kernel.device, kernel.call):
         raise Declined(obstacle)
     outputs = kernel.outputs(problem, precision, staged_arguments(kernel, problem, trial.case))
+    stray = strays[-1] if strays else None
+    line = "".join(format_list([stray.place])) if stray and stray.place else ""
+    if stray and stray.is_fault:
+        raise Breach("memory", str(stray), line)
     used = problem.used(outputs, precision)
     name = max(used, key=lambda output: used[output].max(initial=0))
     share = min(float(used[name].max(initial=0)), LARGEST_SHARE)
     if share <= 1:
-        return Outcome("pass", used=share, seconds=kernel.seconds)
+        remark = f"the kernel {stray.deed}, by at most {SLACK} bytes and to no effect" if stray else ""
+        return Outcome("pass", used=share, seconds=kernel.seconds, remark=remark)
     message = _worst_element(problem, outputs, precision, name, used[name])
-    outcome = Outcome("fail", "value", message, used=share, seconds=kernel.seconds)
+    detail = f"It {stray}:\n{line}" if stray else ""
+    outcome = Outcome("fail", "value", message, detail, used=share, seconds=kernel.seconds)
     if not trial.explain:
         return outcome
     diagnosis = None

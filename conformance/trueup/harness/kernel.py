@@ -1,7 +1,6 @@
 """Calls a kernel under its contract. Everything here runs in the worker process."""
 
 import time
-import traceback
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -16,6 +15,7 @@ from trueup.errors import CannotRun, full_disk
 from trueup.hardware import prepare_process
 from trueup.harness.subject import Subject
 from trueup.harness.targets import load_target, named_options
+from trueup.harness.tracebacks import own_traceback, unwrapped
 from trueup.ops import load_operation
 from trueup.precision import Precision, parse_precision
 from trueup.stand_in import stands_in
@@ -46,18 +46,15 @@ def contract_errors() -> Iterator[None]:
     except RanksDisagree as error:
         raise Breach("collectives", f"stops, since {error}") from None
     except BaseException as error:
-        for cause in _causes(error):
+        for cause in unwrapped(error):
             if isinstance(cause, NotImplementedError):
                 raise Declined(_first_line(cause) or "not implemented") from None
             if isinstance(cause, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in str(cause):
                 raise Declined("out of memory") from None
             if full := full_disk(cause):  # under a trace or a compiler's cache, and no fault of the code
                 raise full from None
-        frames = error.__traceback__
-        for _ in range(2):  # this function's, and that of its caller
-            frames = frames.tb_next if frames else None
-        detail = "".join(traceback.format_exception(type(error), error, frames))
-        raise Breach("exception", f"raises {type(error).__name__}: {_first_line(error)}", detail) from None
+        detail = own_traceback(error, skip=2)  # this function's frame, and that of its caller
+        raise Breach("exception", f"raises {type(cause).__name__}: {_first_line(cause)}", detail) from None
 
 
 class Kernel:
@@ -126,13 +123,6 @@ class Kernel:
             raise Breach("shape", f"returns {name} in the wrong shape: {list(tensor.shape)}, not {list(shape)}")
         if tensor.dtype != (right := getattr(torch, TORCH_NAMES.get(dtype, dtype))):
             raise Breach("dtype", f"returns {name} in the wrong dtype: {tensor.dtype}, not {right}")
-
-
-def _causes(error: BaseException | None) -> Iterator[BaseException]:
-    """Triton's interpreter wraps what it cannot run in errors of its own."""
-    while error is not None:
-        yield error
-        error = error.__cause__ if type(error).__name__ == "InterpreterError" else None
 
 
 def _first_line(error: BaseException) -> str:

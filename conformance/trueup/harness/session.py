@@ -149,6 +149,8 @@ class Session:
         if verdict != "declined" and result.ran != "emulated":
             result.ran = "emulated" if outcome.emulated else "device"
         self.on_case(result)
+        if outcome.remark and outcome.remark not in result.notes:
+            result.notes.append(outcome.remark)
         if verdict == "advisory":
             self._note_advisory(case)
         if verdict == "fail":

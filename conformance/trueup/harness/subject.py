@@ -38,12 +38,13 @@ class Trial:
 @dataclass(frozen=True)
 class Outcome:
     verdict: str  # pass, fail or declined
-    kind: str = ""  # of a failure: value, shape, dtype, device, type, mutation, exception, crash or hang
+    kind: str = ""  # of a failure: value, shape, dtype, device, type, mutation, memory, exception, crash or hang
     message: str = ""
     detail: str = ""  # a traceback, or the process's last output
     used: float | None = None  # the largest share of the budget
     seconds: float = 0.0  # in the kernel
     emulated: bool = False
+    remark: str = ""  # something that the kernel should not do, and that did no harm
     # Only from a trial that asks for an explanation:
     diagnosis: str | None = None
     fits: str | None = None  # a precision that is not declared, and under which the case passes

@@ -39,6 +39,8 @@ def load_target(subject: Subject) -> Callable[..., Any]:
     except AttributeError:
         defined = [key for key, value in vars(module).items() if getattr(value, "__module__", "") == module.__name__]
         raise CannotRun(f"{source} has no {name!r}; it defines {', '.join(defined[:20]) or 'no function'}") from None
+    if any(kind.__name__ == "KernelInterface" for kind in type(function).__mro__):  # jitted, autotuned or interpreted
+        raise CannotRun(f"{subject.target} is a Triton kernel, which needs a grid; name a function that launches it")
     if not callable(function):
         raise CannotRun(f"{subject.target} is a {type(function).__name__}, not a function")
     return function
@@ -46,6 +48,8 @@ def load_target(subject: Subject) -> Callable[..., Any]:
 
 def installed_backend(name: str, device: str) -> Backend:
     if name not in backend_names():
+        if name.lower().endswith(".py"):
+            raise CannotRun(f"{name} needs the function's name too, as in {name}:attention")
         raise CannotRun(
             f"{name!r} is neither FILE.py:FUNCTION, module:FUNCTION nor a backend ({', '.join(backend_names())})"
         )
@@ -95,17 +99,29 @@ def _import_file(path: Path) -> ModuleType:
     return module
 
 
+def _misfits(signature: inspect.Signature, passed: tuple[str, ...]) -> str:
+    """All of them at once, where `bind` names only the first."""
+    every = signature.parameters.values()
+    plain = [each for each in every if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)]
+    takes_any = any(each.kind is each.VAR_KEYWORD for each in every)
+    lacks = [name for name in passed if name not in signature.parameters and not takes_any]
+    needs = [each.name for each in plain if each.default is each.empty and each.name not in passed]
+    parts = (("it lacks {}", lacks), ("it needs {}, which the contract does not give", needs))
+    return "; ".join(words.format(", ".join(names)) for words, names in parts if names)
+
+
 def named_options(function: Callable[..., Any], operation: Operation, target: str) -> frozenset[str]:
     """The optional parameters that the function names, if the contract can call it."""
-    contract = f"{operation.name}({', '.join(operation.required)})"
+    contract, faults = f"{operation.name}({', '.join(operation.required)})", ""
     try:
         signature = inspect.signature(function)
         named = frozenset(operation.optional) & signature.parameters.keys()
+        faults = _misfits(signature, (*operation.required, *named))
         signature.bind(**dict.fromkeys((*operation.required, *named)))
     except (TypeError, ValueError) as error:
         options = f", and may name {', '.join(operation.optional)}" if operation.optional else ""
         raise CannotRun(
-            f"{target} has the wrong signature: {error}. It is called by keyword as {contract}{options}"
+            f"{target} has the wrong signature: {faults or error}. It is called by keyword as {contract}{options}"
         ) from None
     if 0 < len(named & set(operation.fp8_parameters)) < len(operation.fp8_parameters):
         raise CannotRun(f"{target} has the wrong signature: name all of {', '.join(operation.fp8_parameters)} or none")

@@ -11,8 +11,10 @@ from trueup.contract import Outputs
 from trueup.ops.attention.case import AttentionCase
 from trueup.ops.attention.census import Call, flushed_weights, misread_keys, misweighted_keys
 from trueup.ops.attention.problem import AttentionProblem
+from trueup.ops.attention.rescaling import TILES
 from trueup.ops.attention.variants import variants
 from trueup.precision import DECLARABLE, Precision
+from trueup_reference.softmax_attention import visibility
 
 AFFORDABLE_PAIRS = 1 << 19  # each variant costs one run of the reference
 # What to conclude if the case passes with this field at its default.
@@ -67,18 +69,30 @@ def _matches(problem: AttentionProblem, outputs: Outputs, precision: Precision, 
 def _matching_mistakes(problem: AttentionProblem, outputs: Outputs, precision: Precision, call: Call) -> list[str]:
     """The variants that give these outputs. A tiny case fits some by chance, so a larger one has to agree."""
     mistakes = _matches(problem, outputs, precision, None)
-    if not mistakes:
-        return []
+
+    def confirmed(requests: tuple[tuple[int, int], ...]) -> list[str]:
+        larger = AttentionProblem(replace(problem.case, requests=requests, seed=problem.case.seed + 1))
+        outputs = call(larger)
+        return mistakes if larger.passes(outputs, precision) else _matches(larger, outputs, precision, mistakes)
+
     # Each request stays a decode, a prefill or an extend, so that the kernel takes the same path.
     requests = tuple(
         (new if new < 2 else new + 37, keys + (37 if new > 1 or keys > new else 0))
         for new, keys in problem.case.requests
     )
-    larger = AttentionProblem(replace(problem.case, requests=requests, seed=problem.case.seed + 1))
-    larger_outputs = call(larger)
-    if larger.passes(larger_outputs, precision):
-        return mistakes
-    return _matches(larger, larger_outputs, precision, mistakes)
+    mistakes = mistakes and confirmed(requests)
+    if len(mistakes) > 1 and requests == ((1, 1),):  # one key cannot tell them apart
+        return confirmed(((38, 38),)) or mistakes
+    return mistakes
+
+
+def _hidden_before_nan(problem: AttentionProblem, out: np.ndarray) -> int | None:
+    """The largest tile that is hidden, from key 0 on, from exactly the queries that have NaN."""
+    if not (problem.case.window or problem.case.chunk) or problem.case.pairs > AFFORDABLE_PAIRS:
+        return None
+    firsts = np.concatenate([visibility(len(q), len(k), options).argmax(1) for q, k, _, options in problem.sequences()])
+    spoiled = np.isnan(out).all(axis=(1, 2))
+    return next((tile for tile in TILES[::-1] if spoiled.any() and np.array_equal(spoiled, firsts >= tile)), None)
 
 
 def _symptom(problem: AttentionProblem, outputs: Outputs, precision: Precision) -> str | None:
@@ -89,6 +103,11 @@ def _symptom(problem: AttentionProblem, outputs: Outputs, precision: Precision) 
         return "the output is right and the LSE is wrong"
     actual, right = outputs["out"], problem.expected(precision)["out"].value
     if not np.isfinite(actual).all():
+        if hidden := _hidden_before_nan(problem, actual):
+            return (
+                f"the output is NaN only for queries that see none of the first {hidden} keys, as if a wholly masked"
+                " tile left the running maximum at -inf, and exp(-inf - -inf) followed"
+            )
         cause = ", as if exp or a sum overflowed or underflowed" if case.scores in ("high", "low", "huge") else ""
         return f"the output holds NaN or infinity{cause}"
     places = []

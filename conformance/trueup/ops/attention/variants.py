@@ -9,6 +9,7 @@ import numpy as np
 
 from trueup.budgets.core import Expected
 from trueup.ops.attention.problem import AttentionProblem, Sequence
+from trueup.ops.attention.rescaling import unscaled_variants
 from trueup.precision import Precision
 
 Answer = dict[str, Expected]
@@ -25,6 +26,7 @@ def variants(problem: AttentionProblem, precision: Precision) -> Iterator[tuple[
         yield mistake, changed(_with_options(options))
     for mistake, change in _input_mistakes(problem):
         yield mistake, changed(change)
+    yield from unscaled_variants(problem, precision)
     if problem.case.lse:
         right = dict(problem.expected(precision))
         lse = right["lse"]
