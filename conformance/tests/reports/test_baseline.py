@@ -140,3 +140,44 @@ def test_real_runs_show_a_fault_a_precision_loss_and_a_dropped_cell_but_not_a_se
         "coverage gap": ["cpu-kernel.py:attention-fp16-attention-basics"],
         "grown error": ["cpu-kernel.py:attention-bf16-attention"],
     }
+
+
+@pytest.mark.parametrize(
+    ("cases", "environment", "words"),
+    [
+        (0, {}, "the baseline checked nothing"),
+        (20, {"complete": False}, "the baseline is not whole: the run on an unrecorded machine stopped early"),
+        (20, {"shard": "1/2"}, "the baseline is not whole: the cpu run lacks shard 2/2"),
+    ],
+)
+def test_a_baseline_with_holes_opens_no_gate(saved, item, report_command, cases, environment, words):
+    baseline = saved("before", item(cases=cases), **environment)
+    status, output = report_command(saved("now", item()), "--baseline", baseline)
+    assert status == 2
+    assert words in output
+    assert "no change" not in output
+    assert report_command(saved("worse", item(failing=[1])), "--baseline", baseline)[0] == 1
+
+
+def test_drift_closes_only_a_strict_gate(saved, item, report_command):
+    before, drifted = saved("before", item(used=0.2)), saved("drifted", item(used=0.3))
+    assert report_command(drifted, "--baseline", before)[0] == 0
+    status, output = report_command(drifted, "--baseline", before, "--strict")
+    assert (status, "Regressed: against the baseline, 1 grown error" in output) == (1, True)
+    assert report_command(before, "--baseline", before, "--strict")[0] == 0
+    assert report_command(drifted, "--strict")[0] == 2
+
+
+def test_a_run_that_checked_nothing_is_not_hidden_by_another(saved, item, report_command):
+    good, idle = saved("good", item()), saved("idle", item("mychip", cases=0))
+    status, output = report_command(good, idle)
+    assert status == 2
+    assert "the run of mychip on an unrecorded machine checked nothing" in output
+    assert report_command(good, idle, saved("made good", item("mychip")))[0] == 0
+    assert report_command(saved("first", item(), shard="1/2"), saved("second", shard="2/2"))[0] == 0
+
+
+def test_declined_cases_are_counted_under_their_first_reason(item):
+    result = item()
+    result.records += [Record(note, "declined", note=note) for note in ("no sinks", "no sinks; no LSE", "odd; rare")]
+    assert Report([Run(results=[result])]).matrix.declined() == [("no sinks", 2), ("odd; rare", 1)]

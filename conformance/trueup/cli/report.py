@@ -12,6 +12,7 @@ def command(
         list[Path] | None, typer.Option(help="An earlier run or merged report to compare with; repeatable.")
     ] = None,
     out: Annotated[Path, typer.Option(file_okay=False, help="The folder for the report.")] = Path("trueup-merged"),
+    strict: Annotated[bool, typer.Option("--strict", help="Also exit with 1 for a grown error or a slowdown.")] = False,
 ) -> None:
     """Merge runs into one matrix, and find what got worse since a baseline."""
     from rich.console import Console
@@ -27,8 +28,10 @@ def command(
         files = {results_file(path).resolve(): path for path in paths}  # a run named twice counts once
         return [run for path in files.values() for run in read_runs(path)]
 
+    if strict and not baseline:
+        raise CannotRun("--strict judges changes, so it needs a --baseline")
     require_writable(out)
-    report, merged = Report(read(runs), read(baseline) if baseline else None), out / RESULTS
+    report, merged = Report(read(runs), read(baseline) if baseline else None, strict=strict), out / RESULTS
     if merged.exists():
         if any(merged.samefile(results_file(path)) for path in (*runs, *(baseline or ()))):
             raise CannotRun(f"{merged} is an input, and would be overwritten; choose another folder with --out")

@@ -37,13 +37,13 @@ class Index:
         return [other for other in self._items.get(self._key(result), ()) if _dtypes(other) & _dtypes(result)]
 
 
-def compare(baseline: Sequence[Run], runs: Sequence[Run]) -> list[Section]:
+def compare(baseline: Sequence[Run], runs: Sequence[Run], strict: bool = False) -> list[Section]:
     before, now = Index(baseline), Index(runs)
     return [
         Section("New failures", "new failure", True, _distinct(_new_failures(before, now))),
         Section("Lost coverage", "coverage gap", True, _distinct(_lost_coverage(before, now))),
-        Section("Error grew inside its budget", "grown error", False, list(grown_errors(baseline, runs))),
-        Section("Slowdowns", "slowdown", False, list(slowdowns(baseline, runs))),
+        Section("Error grew inside its budget", "grown error", strict, list(grown_errors(baseline, runs))),
+        Section("Slowdowns", "slowdown", strict, list(slowdowns(baseline, runs))),
         Section("Newly listed as known", "newly known failure", False, _distinct(_newly_known(before, now))),
         Section("Fixes", "fix", False, _distinct(_fixes(before, now))),
     ]

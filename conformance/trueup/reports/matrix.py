@@ -139,16 +139,25 @@ class Matrix:
 
     def not_run(self) -> list[tuple[str, int]]:
         """Items by reason."""
-        return Counter(result.reason or "no reason given" for result in self.by_state["not run"]).most_common()
+        return _by_reason(result.reason or "no reason given" for result in self.by_state["not run"])
 
     def declined(self) -> list[tuple[str, int]]:
         """Cases by reason."""
         records = (record for result in self.results for record in result.records)
-        return Counter(record.note for record in records if record.verdict == "declined").most_common()
+        return _by_reason(record.note for record in records if record.verdict == "declined")
 
     def known(self) -> list[tuple[str, int]]:
         """Failing items by reason."""
         return Counter(result.known for result in self.by_state["known"]).most_common()
+
+
+def _by_reason(reasons: Iterable[str]) -> list[tuple[str, int]]:
+    """A list of reasons counts under its first, if that also stands alone. Else each combination would have a line."""
+    counts, merged = Counter(reasons), Counter[str]()
+    for reason, count in counts.items():
+        first = reason.partition("; ")[0]
+        merged[first if first in counts else reason] += count
+    return merged.most_common()
 
 
 def explanation(result: Result) -> str:

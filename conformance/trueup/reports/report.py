@@ -13,14 +13,25 @@ VERDICTS = ("Conforms", "Does not conform", "No verdict")  # by exit status
 
 
 class Report:
-    def __init__(self, runs: Sequence[Run], baseline: Sequence[Run] | None = None, *, all_shards: bool = True) -> None:
+    def __init__(
+        self,
+        runs: Sequence[Run],
+        baseline: Sequence[Run] | None = None,
+        *,
+        all_shards: bool = True,
+        strict: bool = False,  # grown errors and slowdowns are regressions too
+    ) -> None:
         self.runs, self.baseline = runs, baseline
         results = [result for run in runs for result in run.results]
         self.matrix = Matrix(results)
-        self.changes: list[Section] = compare(baseline, runs) if baseline is not None else []
+        self.changes: list[Section] = compare(baseline, runs, strict) if baseline is not None else []
         self.gaps = _interruptions(runs) + (_missing_shards(runs) if all_shards else [])  # why results may be missing
-        if not any(result.cases for result in results):
+        if not any(map(_checked, runs)):
             self.gaps.append("nothing was checked")
+        else:
+            self.gaps += _idle(runs)
+        if baseline is not None:
+            self.gaps += _baseline_gaps(baseline)
         self.notes = _notes(runs, baseline or ())
         own = run_status(results)
         regressed = any(section.gates and section.changes for section in self.changes)
@@ -40,6 +51,7 @@ class Report:
         device, emulated = self.matrix.device, self.matrix.emulated
         checked = [f"{counted(device.cases, 'case')} on {', '.join(device.hardware)}"] if device.cases else []
         checked += [f"{counted(emulated.cases, 'case')} emulated"] if emulated.cases else []
+        compared = self.baseline is not None and (changes or not self.gaps)
         parts = (
             failed and f"{counted(failed, 'item')} failed",
             errors and f"{counted(errors, 'item')} could not run",
@@ -47,7 +59,7 @@ class Report:
             *self.gaps[:3],
             not self.status and " and ".join(checked),
             known and counted(known, "known failure"),
-            self.baseline is not None and f"against the baseline, {', '.join(changes) or 'no change'}",
+            compared and f"against the baseline, {', '.join(changes) or 'no change'}",
         )
         return "; ".join(part for part in parts if isinstance(part, str)) + "."
 
@@ -72,6 +84,32 @@ def _interruptions(runs: Sequence[Run]) -> list[str]:
     ]
 
 
+def _checked(run: Run) -> bool:
+    return any(result.cases for result in run.results)
+
+
+def _idle(runs: Sequence[Run]) -> list[str]:
+    """Such a run exits with 2 by itself, which only another run of its cells makes good. A shard may be empty."""
+    checked = {result.cell for run in runs for result in run.results if result.cases}
+    return [
+        f"the run{_of(run)} on {run_name(run)} checked nothing"
+        for run in runs
+        if run.complete and not run.environment.get("shard") and checked.isdisjoint(each.cell for each in run.results)
+    ]
+
+
+def _of(run: Run) -> str:
+    return f" of {some(targets)}" if (targets := sorted({result.target for result in run.results})) else ""
+
+
+def _baseline_gaps(baseline: Sequence[Run]) -> list[str]:
+    """What a baseline lacks cannot be seen to be lost, so "no change" would claim too much."""
+    if not any(map(_checked, baseline)):
+        return ["the baseline checked nothing, so nothing could be compared"]
+    gaps = _interruptions(baseline) + _missing_shards(baseline) + _idle(baseline)
+    return [f"the baseline is not whole: {gap}" for gap in gaps]
+
+
 def _missing_shards(runs: Sequence[Run]) -> list[str]:
     """Shards belong together if they divide the same profile alike, on machines with the same kinds of device."""
 
@@ -91,12 +129,10 @@ def _notes(runs: Sequence[Run], baseline: Sequence[Run]) -> list[str]:
     def values(of: Sequence[Run], key: str) -> list[str]:
         return sorted({run.environment[key] for run in of if run.environment.get(key)})
 
-    notes = [f"the baseline is not whole: {gap}" for gap in _interruptions(baseline) + _missing_shards(baseline)]
+    notes = []
     if len(commits := values(runs, "commit")) > 1:
         notes.append(f"these runs tested different commits: {some([commit[:10] for commit in commits])}")
     before, now = values(baseline, "profile"), values(runs, "profile")
     if before and now and before != now:
         notes.append(f"the baseline ran profile {some(before)}, and these runs {some(now)}")
-    if baseline and not any(result.cases for run in baseline for result in run.results):
-        notes.append("the baseline checked nothing, so nothing could be compared")
     return notes
