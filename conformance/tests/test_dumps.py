@@ -220,3 +220,48 @@ def test_the_recorder_takes_one_sequence_and_leaves_no_hooks(tmp_path):
             list(map(model, calls))
     assert not (tmp_path / "dump").exists()
     assert not any(each._forward_hooks or each._forward_pre_hooks for each in model.modules())
+
+
+def transpose(weight):
+    weight.copy_(weight.view(weight.shape[::-1]).T.clone())
+
+
+def reorder_channels(projection):
+    projection.weight.copy_(projection.weight.unflatten(0, (2, -1)).transpose(0, 1).flatten(0, 1).clone())
+
+
+@pytest.mark.parametrize(
+    ("plant", "words"),
+    [
+        (lambda layer: transpose(layer.self_attn.o_proj.weight), "is transposed"),
+        (lambda layer: layer.mlp.up_proj.weight.copy_(layer.mlp.gate_proj.weight), "with model.layers.1.mlp.gate_proj"),
+        (lambda layer: layer.input_layernorm.weight.fill_(1), "input_layernorm is all ones"),
+        (lambda layer: setattr(layer.self_attn.k_norm, "forward", lambda x: x), "k_norm is left out"),
+        (lambda layer: setattr(layer.self_attn, "is_causal", False), "no causal mask"),
+        (lambda layer: reorder_channels(layer.self_attn.q_proj), "channels in another order"),
+    ],
+)
+def test_a_porters_slip_is_named(tmp_path, plant, words):
+    model = load(write_tiny("qwen3", tmp_path), torch.bfloat16)
+    plant(model.model.layers[1])
+    summary = trueup.compare(tmp_path, recorded(tmp_path, model)).findings[0].summary
+    assert summary.startswith("layer 1: ")
+    assert words in summary.partition("Likely cause")[2]
+
+
+def test_layers_under_other_names_are_not_blamed_singly_and_can_be_renamed(tmp_path):
+    model = load(write_tiny("llama", tmp_path, num_hidden_layers=3))
+    model.model.layers[1].mlp.act_fn = torch.nn.GELU()
+    decoder = model.model
+    decoder.blocks = decoder.__dict__["layers"] = decoder._modules.pop("layers")
+    result = trueup.compare(tmp_path, recorded(tmp_path, model))
+    assert result.findings[0].summary.startswith("somewhere in layers 0-2: ")
+    assert any("model.blocks.0" in note and "rename" in note for note in result.notes)
+
+    with trueup.record_dump(model, tmp_path / "renamed.safetensors", rename={"blocks": "layers"}):
+        model(IDS)
+    torch.save(load_file(tmp_path / "renamed.safetensors"), tmp_path / "saved.pt")
+    assert trueup.compare(tmp_path, tmp_path / "saved.pt").findings[0].case == "model.layers.1.mlp.down_proj:input"
+    for rename, words in (({"block": "layers"}, "no part of"), ({"q_proj": "k_proj"}, "the same name")):
+        with pytest.raises(CannotRun, match=words), trueup.record_dump(model, tmp_path / "unused", rename):
+            model(IDS)

@@ -43,6 +43,8 @@ def _coverage(result: Result) -> str:
     failed = sum(record.verdict == "fail" for record in judged)
     place = f"emulated on {result.hardware}" if result.ran == "emulated" else f"on {result.hardware}"
     cases = counted(len(judged), "case")
+    if result.suite == "dump":
+        cases, place = counted(len(judged), "tensor"), "from the dump"
     parts = [f"{cases} in {result.dtype.replace(',', ', ')} {place}, {result.seconds:.1f} s"]
     if result.suite == "attention":
         parts.append(f"up to {max(record.size for record in judged):,} keys")

@@ -1,6 +1,6 @@
 """The reference, made to go on from each of a dump's tensors. budgets/foreign.py has the rules."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -27,7 +27,7 @@ class Checked:
 
     name: str
     layer: int | None
-    operations: list[str]  # since the tensor before
+    calls: list[Call]  # since the tensor before, without their arguments
     excused: np.ndarray  # bool: a near-tie of unknown outcome reaches it
     squares: (
         np.ndarray
@@ -36,6 +36,15 @@ class Checked:
         tuple[float, int, float, float]
     ]  # the largest error, its channel, and the dumped and right values there
     dtype: str
+
+    @property
+    def operations(self) -> list[str]:
+        return list(dict.fromkeys(call.name for call in self.calls))
+
+    @property
+    def layers(self) -> list[int]:
+        """Those in which its error may have been made."""
+        return sorted({layer for layer in (self.layer, *(call.layer for call in self.calls)) if layer is not None})
 
     @property
     def errors(self) -> np.ndarray:
@@ -80,7 +89,7 @@ class Follower:
         self._exact: dict[str, np.ndarray] = {}  # until the emulated runs have come by
         self._choosers: dict[tuple[int | None, str], Chooser] = {}
         self._steps: list[tuple[Call, str | None]] = []  # choices, and tensors by name
-        self._operations: list[str] = []
+        self._calls: list[Call] = []
         self._tied: dict[tuple[int | None, str], np.ndarray] = {}
         self._wrong: dict[tuple[int | None, str], list[str]] = {}
 
@@ -96,8 +105,10 @@ class Follower:
         return list(self._in_order())
 
     @np.errstate(all="ignore")
-    def errors_under(self, checked: Checked, alterations: Sequence[Alteration]) -> list[np.ndarray]:
-        """In that tensor, with each alteration made in its layer."""
+    def errors_under(
+        self, checked: Checked, layers: Collection[int | None], alterations: Sequence[Alteration]
+    ) -> list[np.ndarray]:
+        """In that tensor, with each alteration made in these layers."""
         errors: list[np.ndarray] = []
 
         def visit(call: Call, match: Match, right: np.ndarray) -> None:
@@ -109,7 +120,7 @@ class Follower:
         def compute(alteration: Alteration, call: Call) -> Any:
             if kind_of(call).discrete:
                 return self._chooser(call).exact(call)
-            return (alteration(call) if call.layer == checked.layer else call).compute()
+            return (alteration(call) if call.layer in layers else call).compute()
 
         observers = [partial(self._follow, partial(compute, each), visit) for each in alterations]
         with suppress(_Arrived):
@@ -158,7 +169,7 @@ class Follower:
         return Chooser(Transcript("the dump", tokens, np.empty(0), len(tokens), choices=choices))
 
     def _exact_call(self, call: Call) -> Any:
-        self._operations.append(call.name)
+        self._calls.append(replace(call, inputs={}, weights={}))
         if not kind_of(call).discrete:
             return call.compute()
         self._choosers[call.layer, call.name] = chooser = self._chooser(call)
@@ -180,11 +191,11 @@ class Follower:
 
     def _visit_exact(self, call: Call, match: Match, right: np.ndarray) -> None:
         if match.name not in self._checked:
-            rows, operations = len(right), list(dict.fromkeys(self._operations))
+            rows = len(right)
             blank = np.zeros(rows, bool), np.zeros((2 + RUNS, rows)), [(-1.0, 0, 0.0, 0.0)] * rows
-            self._checked[match.name] = Checked(match.name, call.layer, operations, *blank, self.formats.dtype)
+            self._checked[match.name] = Checked(match.name, call.layer, self._calls, *blank, self.formats.dtype)
             self._steps.append((replace(call, inputs={}, weights={}), match.name))
-        self._operations.clear()
+        self._calls = []
         checked, dumped = self._checked[match.name], match.values(call.columns)
         self._exact[match.name], errors = right, np.nan_to_num(np.abs(dumped - right), nan=np.inf, posinf=np.inf)
         checked.squares[:2] += np.square([right, errors]).sum(-1)

@@ -1,5 +1,6 @@
 """From a checkpoint and a dump to a result."""
 
+import re
 import shlex
 import time
 from collections import Counter
@@ -9,23 +10,22 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 
 from trueup.budgets.foreign import rms
 from trueup.budgets.model import margin
-from trueup.dtypes import to_torch
+from trueup.dumps.causes import likely_cause
 from trueup.dumps.following import Checked, Follower, WrongChoice
 from trueup.dumps.passes import LAYER, Dump
 from trueup.dumps.reading import read_dump
 from trueup.errors import CannotRun
 from trueup.reproducers import write_reproducer
 from trueup.results import Finding, Record, Result
-from trueup.verifying.foreign import formats_of, label_of, likely_mistake, replayed, stored_path
+from trueup.verifying.foreign import formats_of, label_of, replayed, stored_path
 from trueup.verifying.rounded import rounded_model
 from trueup.words import counted, one_line, some
 from trueup_reference import ModelError
 
-_UNRELATED = 0.5  # of a tensor's size; unrelated values are off by at least 1
+_NUMBERED = re.compile(r"\.\d+\b")
 
 
 def compare(
@@ -127,6 +127,11 @@ def _describe(result: Result, follower: Follower, steps: list[Checked | WrongCho
     judged = follower.followed | {each.name.rpartition(" in ")[2] for each in tensors}
     if unused := [name for name in dump.tensors if name not in judged]:
         result.notes.append(f"not judged, as they repeat another or match no operation: {one_line(some(unused))}")
+    if foreign := [name for name in unused if _NUMBERED.search(name) and not LAYER.search(name) and "vis" not in name]:
+        result.notes.append(
+            f"names such as {one_line(foreign[0])} are not read as a layer's, which begin with layers.N; give"
+            " record_dump a `rename` to locate a fault more closely"
+        )
     if tensors[-1].layer is not None:
         result.notes.append(f"nothing after {tensors[-1].name} was dumped, so that is not judged")
     if excused := max(int(each.excused.sum()) for each in tensors):
@@ -157,19 +162,13 @@ def _explain(follower: Follower, step: Checked | WrongChoice) -> str:
         )
     operations = [name.rpartition(".")[2] for name in step.operations]
     source = f"comes from {some(operations, 8)}" if operations else "should equal the one before it"
-    cause = _cause(follower, step)
-    where = "outside the layers" if step.layer is None else f"layer {step.layer}"
+    cause = likely_cause(follower, step)
+    match step.layers:
+        case []:
+            where = "outside the layers"
+        case [layer]:
+            where = f"layer {layer}" + " or outside the layers" * (step.layer is None)
+        case layers:
+            where = f"somewhere in layers {layers[0]}-{layers[-1]}" + " or outside them" * (step.layer is None)
     summary = f"{where}: {step.name} is the first wrong tensor, and {source}. {symptom}."
     return summary + f" Likely cause: {cause}." * bool(cause)
-
-
-def _cause(follower: Follower, step: Checked) -> str | None:
-    if step.operations == [follower.model.decoder.embedding] and _UNRELATED < np.median(step.errors) < np.inf:
-        return "the dump is of other weights or other tokens, or its embedding is scaled"
-    if not step.excused.all() and (mistake := likely_mistake(partial(follower.errors_under, step))):
-        return mistake
-    wide = [each for each in follower.dump.tensors.values() if each.dtype in (torch.float32, torch.float64)]
-    for dtype in ("bf16", "fp16") if follower.formats.dtype == "fp32" else ():
-        if 2 * sum(each.equal(each.to(to_torch(dtype)).to(each.dtype)) for each in wide) > len(wide):
-            return f"most tensors hold only {dtype} values; if they were widened before saving, say --dtype {dtype}"
-    return None

@@ -38,14 +38,20 @@ _WHOLE_ON_EACH_RANK = re.compile(rf"((input|post_attention)_layernorm|model\.nor
 def read_dump(path: Path) -> Dump:
     if not path.exists():
         raise CannotRun(f"there is no file or folder {path}")
-    return _read_sglang(path) if path.is_dir() or path.suffix.lower() == ".pt" else _read_own(path)
-
-
-def _read_own(path: Path) -> Dump:
+    if path.is_dir():
+        return _read_sglang(path)
+    if path.suffix.lower() in (".pt", ".pth"):
+        stored = _load(path)
+        tensors = {name: each for name, each in stored.items() if isinstance(each, Tensor)}
+        return _own(tensors, path) if TOKENS in stored else _read_sglang(path)
     try:
-        tensors = load_file(path)
+        return _own(load_file(path), path)
     except SafetensorError as error:
-        raise CannotRun(f"{path} is truncated or not a safetensors file: {error}") from None
+        advice = ". NumPy arrays can be saved with safetensors.numpy.save_file" * (path.suffix.lower() == ".npz")
+        raise CannotRun(f"{path} is truncated or not a safetensors file: {error}{advice}") from None
+
+
+def _own(tensors: dict[str, Tensor], path: Path) -> Dump:
     if not (tokens := one_sequence(tensors.pop(TOKENS, None))):
         raise CannotRun(f"{path} needs {TOKENS}: the integer token ids of one sequence")
     rows = {name: by_token(name, each, len(tokens)) for name, each in tensors.items()}

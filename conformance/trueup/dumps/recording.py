@@ -2,7 +2,7 @@
 
 import inspect
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
@@ -22,15 +22,17 @@ _CACHE = frozenset({"cache", "past_key_values"})  # transformers' names for it
 
 
 @contextmanager
-def record_dump(model: nn.Module, path: str | Path) -> Iterator[None]:
+def record_dump(model: nn.Module, path: str | Path, rename: Mapping[str, str] | None = None) -> Iterator[None]:
     """The calls of `model` in the block must read one sequence from its start: a prompt, then any decoding steps.
 
     Each takes the token ids as `input_ids` or as its first argument. The file is written when the block ends.
+    `rename` gives the checkpoint's word for parts of the modules' names, as in {"blocks": "layers", "wo": "o_proj"}.
     """
+    modules = _renamed(dict(model.named_modules()), rename or {})
     recorder = _Recorder(not _CACHE.isdisjoint(inspect.signature(model.forward).parameters))
     with ExitStack() as hooks:
         hooks.enter_context(model.register_forward_pre_hook(recorder.begin, with_kwargs=True))
-        for name, module in model.named_modules():
+        for name, module in modules.items():
             if _INPUT_WANTED.search(name):
                 hooks.enter_context(module.register_forward_pre_hook(partial(recorder.note_input, name)))
             if name:
@@ -40,6 +42,16 @@ def record_dump(model: nn.Module, path: str | Path) -> Iterator[None]:
         raise CannotRun("the model was not called, so there is nothing to dump; hooks do not see model.forward()")
     dump = joined(recorder.passes)
     write_atomically(Path(path), save({TOKENS: torch.tensor(dump.tokens), **dump.tensors}))
+
+
+def _renamed(modules: dict[str, nn.Module], rename: Mapping[str, str]) -> dict[str, nn.Module]:
+    parts = {part for name in modules for part in name.split(".")}
+    if unknown := [old for old in rename if old not in parts]:
+        raise CannotRun(f"rename has {unknown[0]!r}, which is no part of any module's name, between its dots")
+    renamed = {".".join(rename.get(part, part) for part in name.split(".")): each for name, each in modules.items()}
+    if len(renamed) < len(modules):
+        raise CannotRun("rename gives two modules the same name")
+    return renamed
 
 
 class _Recorder:

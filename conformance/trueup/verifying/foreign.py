@@ -1,7 +1,7 @@
 """What endpoints and dumps share: how somebody else's engine may round, and mistakes that would explain its errors."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -126,9 +126,12 @@ def _mistakes() -> tuple[Mapping[str, Alteration], Sequence[_Constant]]:
 
 
 @np.errstate(all="ignore")
-def likely_mistake(errors_under: Callable[[Sequence[Alteration]], list[np.ndarray]]) -> str | None:
+def likely_mistake(
+    errors_under: Callable[[Sequence[Alteration]], list[np.ndarray]], more: Iterable[tuple[str, Alteration]] = ()
+) -> str | None:
     """`errors_under` gives the engine's signed errors against the reference, with each alteration made in that."""
-    definite, constants = _mistakes()
+    known, constants = _mistakes()
+    definite = {**known, **dict(more)}
     nudged = [constant.times(math.exp(_STEP)) for constant in constants]
     plain, *others = errors_under([unaltered, *nudged, *definite.values()])
     if not np.isfinite(plain).all():
