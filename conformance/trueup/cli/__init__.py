@@ -3,6 +3,7 @@
 import os
 import pkgutil
 from importlib import import_module
+from typing import Annotated
 
 import typer
 
@@ -11,10 +12,27 @@ from trueup.leftovers import lasting_folder
 from trueup.stopping import as_command
 
 
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        print(f"trueup {version('trueup')}")
+        raise typer.Exit
+
+
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    pass
+
+
 def build_app() -> typer.Typer:
     app = typer.Typer(
         help="Does this LLM inference code compute the right numbers, and if not, where does it go wrong?\n\n"
         "Exit status: 0 conforms, 1 does not, 2 could not run.",
+        callback=_options,
         no_args_is_help=True,
         add_completion=False,
         rich_markup_mode=None,
