@@ -5,6 +5,7 @@ from types import UnionType
 from typing import Any, get_args, get_origin, get_type_hints
 
 from trueup.contract import Case
+from trueup.dtypes import canonical
 from trueup.errors import CannotRun
 from trueup.ops import load_operation
 
@@ -25,12 +26,16 @@ def parse_case(text: str) -> Case:
     try:
         for setting in filter(None, map(str.strip, settings.split(","))):
             name, _, value = (part.strip() for part in setting.partition("="))
-            if name not in types:
+            if (name := name.lower()) not in types:
                 raise ValueError(f"unknown field {name!r}; the fields are {', '.join(types)}")
+            if name in values:
+                raise ValueError(f"{name} is given twice")
+            if name in ("dtype", "kv_dtype") and value.lower() != "none":
+                value = canonical(value)
             values[name] = _decode(value, types[name])
         return case_type(**values)
-    except ValueError as error:
-        raise CannotRun(f"bad case id {text!r}: {error}") from None
+    except (ValueError, OverflowError, CannotRun) as error:
+        raise CannotRun(f"bad case id {text!r:.500}: {error}") from None
 
 
 def _encode(value: Any, separators: str = "+/") -> str:

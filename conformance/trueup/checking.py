@@ -16,6 +16,7 @@ from trueup.harness.worker import Worker
 from trueup.ops import load_operation
 from trueup.precision import parse_precision
 from trueup.results import Result
+from trueup.typed import require_seconds
 
 T = TypeVar("T")
 DEFAULT_BUDGET = 12.0
@@ -32,7 +33,7 @@ def check(
     *,
     op: str = "attention",
     device: str = "cpu",
-    dtypes: Iterable[str] = (),
+    dtypes: str | Iterable[str] = (),
     budget: float | None = None,
     seed: int = 0,
     precision: str | Iterable[str] = (),
@@ -41,7 +42,10 @@ def check(
     on_case: Callable[[Result], None] = lambda _: None,
 ) -> Result:
     """Judges FILE.py:FUNC, module:FUNC or a backend. With `failures=None` it stops at the first failure."""
-    subject = Subject(target, load_operation(op).name, device.strip().lower(), parse_precision(precision))
+    require_seconds(budget=budget, timeout=timeout)
+    if seed < 0:
+        raise CannotRun(f"the seed must not be negative, as {seed} is")
+    subject = Subject(target, load_operation(op).name, str(device).strip().lower(), parse_precision(precision))
     formats, start = expand(dtypes), time.monotonic()
     result = Result(target, suite=subject.op, hardware=subject.device.partition(":")[0])
     try:

@@ -21,17 +21,18 @@ _SPELLINGS = MappingProxyType(
 )
 
 
-def canonical(spelling: str) -> str:
+def canonical(spelling: "str | torch.dtype") -> str:
     """A key of `TORCH_NAMES`, or "fp8", which stands for both 8-bit formats."""
     try:
-        return _SPELLINGS[spelling.strip().lower().removeprefix("torch.")]
+        return _SPELLINGS[str(spelling).strip().lower().removeprefix("torch.")]
     except KeyError:
         raise CannotRun(f"unknown dtype {spelling!r}; choose from fp32, fp16, bf16, fp8, e4m3, e5m2") from None
 
 
-def expand(spellings: Iterable[str]) -> tuple[str, ...]:
-    """The distinct formats that the spellings name, in order."""
-    names = (canonical(spelling) for spelling in spellings)
+def expand(spellings: str | Iterable[str]) -> tuple[str, ...]:
+    """The distinct formats that the spellings name, in order. One string may hold several, with commas between."""
+    listed = spellings if isinstance(spellings, Iterable) and not isinstance(spellings, str) else [spellings]
+    names = map(canonical, ",".join(map(str, listed)).replace(",", " ").split())
     return tuple(dict.fromkeys(each for name in names for each in (FP8 if name == "fp8" else (name,))))
 
 

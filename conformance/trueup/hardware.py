@@ -21,7 +21,7 @@ def prepare_process(device: str) -> str:
 
     from trueup_engine.kernels import interpreter
 
-    hardware, _, index = device.strip().lower().partition(":")
+    hardware, _, index = str(device).strip().lower().partition(":")
     if hardware not in HARDWARE or (index and not index.isdecimal()):
         raise CannotRun(f"unknown device {device!r}; choose from {', '.join(HARDWARE)}, as in cuda or cuda:1")
     if hardware == "cpu":

@@ -126,16 +126,23 @@ def _document(header: dict[str, Any], lines: Iterable[bytes]) -> bytes:
     return opening.encode() + b",".join(lines) + _CLOSING
 
 
+def _parsed(content: bytes) -> Any:
+    try:
+        return json.loads(content)
+    except ValueError:
+        if not content.startswith(_UNFINISHED):
+            raise
+        return json.loads(content.rstrip().rpartition(b"\n")[0] + _CLOSING)  # killed in the middle of `Journal.add`
+
+
 def _load(path: Path) -> dict[str, Any]:
     if not path.is_file():
         raise CannotRun(f"{path} does not exist; give a folder from --out, or a file from --json")
     if path.stat().st_size > LARGEST_FILE:
         raise CannotRun(f"{path} is larger than {LARGEST_FILE >> 30} GiB, the limit for a results file")
     content = path.read_bytes()
-    if content.startswith(_UNFINISHED) and not content.rstrip().endswith(b"\n" + _CLOSING.rstrip()):
-        content = content.rstrip().rpartition(b"\n")[0] + _CLOSING  # killed in the middle of `Journal.add`
     try:
-        document = json.loads(content)
+        document = _parsed(content)
     except (ValueError, RecursionError) as error:
         raise CannotRun(f"{path} is corrupt, or not a trueup results file: it is not valid JSON ({error})") from None
     if not isinstance(document, dict) or document.get("format") != FORMAT:

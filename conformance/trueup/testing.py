@@ -6,7 +6,7 @@ from typing import Any
 
 import pytest
 
-from trueup.dtypes import ARITHMETIC, canonical
+from trueup.dtypes import ARITHMETIC, expand
 from trueup.errors import CannotRun
 from trueup.hardware import HARDWARE
 from trueup.harness.subject import Subject
@@ -37,7 +37,7 @@ def kernel_tests(
     kinds = [name.strip().lower() for name in _listed(hardware)]
     if unknown := set(kinds) - set(HARDWARE):
         raise CannotRun(f"unknown hardware {min(unknown)!r}; choose from {', '.join(HARDWARE)}")
-    formats = dict.fromkeys(name if name in ARITHMETIC else "fp8" for name in map(canonical, _listed(dtypes)))
+    formats = dict.fromkeys(name if name in ARITHMETIC else "fp8" for name in expand(dtypes))
     cells = [Cell(kind, target.rpartition(":")[2], dtype) for kind in kinds for dtype in formats]
 
     def jobs(_: Iterable[Cell], settings: Settings) -> Iterator[Job]:
@@ -54,7 +54,7 @@ def kernel_tests(
 
 
 def _listed(names: str | Iterable[str]) -> Iterable[str]:
-    return [names] if isinstance(names, str) else names
+    return names.replace(",", " ").split() if isinstance(names, str) else names
 
 
 def _target(kernel: Callable[..., Any] | str, caller: dict[str, Any]) -> str:

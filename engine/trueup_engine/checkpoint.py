@@ -1,6 +1,6 @@
 """A Hugging Face checkpoint on disk. Only JSON, safetensors and a chat template are read: no pickle and no code."""
 
-import json
+import os
 from bisect import bisect_left
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -15,6 +15,7 @@ from torch import Tensor
 
 from trueup_engine.errors import BadCheckpoint
 from trueup_engine.groups import Share, Size
+from trueup_engine.small_files import read_json, refuse_pointer
 
 _INDEX = "model.safetensors.index.json"
 _DESCRIPTIONS = (
@@ -37,10 +38,10 @@ _STORED_AS = MappingProxyType(
 
 def locate(path: str | Path, *, weights: bool, files: Sequence[str] = _MODEL) -> Path:
     """The folder itself, or a download of that Hugging Face name, with or without its weights."""
-    folder = Path(path).expanduser()
-    if folder.is_dir():
+    folder = Path(os.path.expanduser(path))  # noqa: PTH111 (pathlib raises for ~draft, and for a name too long)
+    if os.path.isdir(folder):  # noqa: PTH112
         return folder
-    if folder.exists():
+    if os.path.lexists(folder):
         raise BadCheckpoint(f"{path} is a file; give the folder that holds {files[0]}")
     if isinstance(path, Path) or folder.is_absolute() or path.startswith("."):
         raise BadCheckpoint(f"there is no folder {path}")
@@ -50,20 +51,6 @@ def locate(path: str | Path, *, weights: bool, files: Sequence[str] = _MODEL) ->
         return Path(snapshot_download(path, allow_patterns=list(files)))
     except Exception as error:  # the client's errors, and those of the HTTP library under it, share no base
         raise BadCheckpoint(f"{path} is not a folder, and could not be downloaded: {error}") from error
-
-
-def read_json(file: Path, *, required: bool = True) -> dict[str, Any]:
-    if not required and not file.exists():
-        return {}
-    try:
-        values = json.loads(file.read_bytes())
-    except OSError as error:
-        raise BadCheckpoint(f"cannot read {file}: {error.strerror}") from error
-    except (ValueError, RecursionError) as error:
-        raise BadCheckpoint(f"{file} is not valid JSON: {error}") from error
-    if not isinstance(values, dict):
-        raise BadCheckpoint(f"{file} must hold a JSON object")
-    return values
 
 
 def end_tokens(folder: Path) -> frozenset[int]:
@@ -127,6 +114,7 @@ class TensorFiles:
             try:
                 opened = safe_open(file, framework="pt")
             except (SafetensorError, OSError) as error:
+                refuse_pointer(file)
                 raise BadCheckpoint(f"{file} is truncated or damaged: {error}") from error
             for name in opened.keys():  # noqa: SIM118 (not a dict)
                 if self._files.setdefault(name, opened) is not opened:
@@ -196,9 +184,9 @@ def _finite(name: str, tensor: Tensor) -> Tensor:
 
 
 def shards(folder: Path) -> list[Path]:
-    if (folder / "model.safetensors").exists():
+    if os.path.lexists(folder / "model.safetensors"):
         return [folder / "model.safetensors"]
-    if not (folder / _INDEX).exists():
+    if not os.path.lexists(folder / _INDEX):
         raise BadCheckpoint(f"{folder} has no model.safetensors or {_INDEX}; pickled weights are never loaded")
     places = read_json(folder / _INDEX).get("weight_map")
     if not isinstance(places, dict) or not all(isinstance(name, str) for name in places.values()):

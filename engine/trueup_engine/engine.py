@@ -13,7 +13,7 @@ from torch import Tensor
 
 from trueup_engine import options, pools
 from trueup_engine.cache.integrity import check_cache
-from trueup_engine.checkpoint import locate, read_json
+from trueup_engine.checkpoint import locate
 from trueup_engine.collecting import without_collections
 from trueup_engine.errors import BadOption, BadRequest, EngineError
 from trueup_engine.families import parse_config
@@ -31,6 +31,7 @@ from trueup_engine.params import SamplingParams
 from trueup_engine.rank import Setup
 from trueup_engine.replay import Replay
 from trueup_engine.request import Completion, Request, Update
+from trueup_engine.small_files import read_json
 from trueup_engine.solo import Solo
 from trueup_engine.spec import Storage
 from trueup_engine.speculation.choosing import choose_speculator
@@ -104,8 +105,8 @@ class Engine(Upkeep):
         if split_layers is not None:
             require_splittable(split_layers, split_tokens, self.layout, draft_model=bool(head))
         saved_dtype = config.get("dtype") or config.get("torch_dtype") or "bf16"
-        self.dtype = options.choose_dtype(dtype or (saved_dtype if on_gpu else "fp32"))
-        self.kv_dtype = options.choose_dtype(kv_dtype or self.dtype, for_cache=True)
+        self.dtype = options.choose_dtype(dtype, saved_dtype if on_gpu else "fp32")
+        self.kv_dtype = options.choose_dtype(kv_dtype, self.dtype, for_cache=True)
         self.folder = locate(path, weights=True)
         self.intake = Intake(self.folder, self.spec)
         self.trace, self.deterministic = trace, deterministic

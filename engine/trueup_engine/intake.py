@@ -1,6 +1,7 @@
 """Checks a prompt and its parameters, and makes a request of them."""
 
 import itertools
+import os
 from collections.abc import Mapping, Sequence
 from numbers import Integral
 from pathlib import Path
@@ -36,7 +37,7 @@ class Seat(NamedTuple):
 class Intake:
     def __init__(self, folder: Path, spec: ModelSpec) -> None:
         self.spec = spec
-        self.codec = TextCodec(folder) if (folder / "tokenizer.json").exists() else None
+        self.codec = TextCodec(folder) if os.path.lexists(folder / "tokenizer.json") else None
         self._chats = Chats(folder, spec, self.codec) if self.codec else None
         self.end_tokens = end_tokens(folder)
         self.adapters: dict[str, Seat] = {}

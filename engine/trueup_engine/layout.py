@@ -31,8 +31,8 @@ class Layout:
         """Like "tp=4,dp=2". An axis that is left out has size 1."""
         defaults = {field.name: field.default for field in fields(cls)}
         given: dict[str, Any] = {}
-        for part in str(text).lower().split(",") if text else ():
-            key, _, value = map(str.strip, part.partition("="))
+        for part in "=".join(map(str.strip, str(text or "").lower().split("="))).replace(",", " ").split():
+            key, _, value = part.partition("=")
             if key not in defaults:
                 raise BadOption(f"cannot read {part!r} in layout {text!r}: the settings are {', '.join(defaults)}")
             if key in given:

@@ -19,6 +19,10 @@ _ARITHMETIC = MappingProxyType({"fp32": torch.float32, "fp16": torch.float16, "b
 _STORAGE = MappingProxyType(
     _ARITHMETIC | {"fp8": torch.float8_e4m3fn, "e4m3": torch.float8_e4m3fn, "e5m2": torch.float8_e5m2}
 )
+_OTHER_NAMES = MappingProxyType(
+    {"float": "fp32", "f32": "fp32", "half": "fp16", "f16": "fp16"}
+    | dict.fromkeys(("float8", "float8_e4m3", "e4m3fn"), "e4m3")
+)
 
 
 def device_count(device_type: str) -> int:
@@ -30,6 +34,8 @@ def device_count(device_type: str) -> int:
 def choose_device(device: str | torch.device | None) -> torch.device:
     if device is None:
         device = "cuda" if torch.cuda.is_available() else "npu" if device_count("npu") else "cpu"
+    if isinstance(device, str):
+        device = device.strip().lower()
     if str(device).startswith("npu") and not hasattr(torch, "npu"):
         raise BadOption(f"device {device} is not available: it needs an Ascend NPU with CANN and torch_npu")
     try:
@@ -46,9 +52,15 @@ def choose_device(device: str | torch.device | None) -> torch.device:
     return torch.device(chosen.type, index)
 
 
-def choose_dtype(spelling: str | torch.dtype, *, for_cache: bool = False) -> torch.dtype:
+def choose_dtype(
+    spelling: str | torch.dtype | None, default: str | torch.dtype, *, for_cache: bool = False
+) -> torch.dtype:
+    """The "auto" of other engines stands for the default."""
+    if str(spelling or "auto").strip().lower() == "auto":
+        spelling = default
     choices = _STORAGE if for_cache else _ARITHMETIC
     name = str(spelling).strip().lower().removeprefix("torch.")
+    name = _OTHER_NAMES.get(name, name)
     for short, dtype in choices.items():
         if name in (short, f"fp8_{short}", str(dtype).removeprefix("torch.")):
             return dtype

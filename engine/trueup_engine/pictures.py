@@ -10,11 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from trueup_engine.checkpoint import read_json
 from trueup_engine.errors import BadCheckpoint, BadRequest
 from trueup_engine.families.config import Config
 from trueup_engine.images import Image
 from trueup_engine.parts.tower import TowerSpec
+from trueup_engine.small_files import read_json
 
 MOST_PIXELS = 64_000_000  # of a file, by its header
 MOST_ASPECT = 200

@@ -1,6 +1,7 @@
 """Between text and tokens."""
 
 import json
+import os
 from collections.abc import Mapping, Sequence
 from datetime import datetime
 from functools import cached_property
@@ -11,8 +12,8 @@ import jinja2
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from tokenizers import Tokenizer
 
-from trueup_engine.checkpoint import read_json
 from trueup_engine.errors import BadCheckpoint, BadRequest
+from trueup_engine.small_files import read_json, read_text
 
 _INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
 _CONTEXT_TOKENS = 4  # enough to hold one character that is spelled byte by byte
@@ -23,8 +24,9 @@ class TextCodec:
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
+        description = read_text(folder / "tokenizer.json")
         try:
-            self.tokenizer = Tokenizer.from_str((folder / "tokenizer.json").read_text(encoding="utf-8-sig"))
+            self.tokenizer = Tokenizer.from_str(description)
         except Exception as error:  # tokenizers raises no narrower type
             raise BadCheckpoint(f"cannot read {folder / 'tokenizer.json'}: {error}") from error
         self.tokenizer.no_truncation()
@@ -57,9 +59,10 @@ class TextCodec:
         file = self._folder / "chat_template.jinja"
         # A processor's template knows of images, which the tokenizer's own may not.
         stored = settings | read_json(self._folder / "chat_template.json", required=False)
-        source = file.read_text(encoding="utf-8-sig") if file.exists() else stored.get("chat_template")
+        source = read_text(file) if os.path.lexists(file) else stored.get("chat_template")
         if isinstance(source, list):
-            source = next((each.get("template") for each in source if each.get("name") == "default"), None)
+            named = (each for each in source if isinstance(each, dict) and each.get("name") == "default")
+            source = next((each.get("template") for each in named), None)
         if not isinstance(source, str):
             raise BadRequest("this checkpoint has no chat template")
         names = {
@@ -74,7 +77,7 @@ class TextCodec:
         sandbox.filters["tojson"] = lambda value, **options: json.dumps(value, **{"ensure_ascii": False, **options})
         try:
             return sandbox.from_string(source, globals=names)
-        except jinja2.TemplateError as error:
+        except (jinja2.TemplateError, RecursionError) as error:
             raise BadCheckpoint(f"the chat template is not valid: {error}") from error
 
 

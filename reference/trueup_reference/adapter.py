@@ -66,6 +66,13 @@ def _read_config(adapter: str | Path) -> dict[str, Any]:
     for key, value in config.items():
         if value and key not in SCALING + NOTES:
             raise ModelError(f"{CONFIG} sets {key}, which the reference does not implement")
+    for key, patterns in (("r", "rank_pattern"), ("lora_alpha", "alpha_pattern")):
+        try:
+            given = {re.compile(pattern): value for pattern, value in (config.get(patterns) or {}).items()}
+        except (AttributeError, re.error):
+            raise ModelError(f"{CONFIG}: {patterns} must map regular expressions to numbers") from None
+        if not all(type(each) in (int, float) and abs(each) < 1e30 for each in (config.get(key, 8), *given.values())):
+            raise ModelError(f"{CONFIG}: {key} and {patterns} must hold finite numbers")
     return config
 
 

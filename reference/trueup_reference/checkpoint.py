@@ -1,6 +1,7 @@
 """A checkpoint's files. Nothing here unpickles, or runs a checkpoint's code."""
 
 import json
+import os
 import re
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
@@ -11,7 +12,7 @@ import ml_dtypes  # also gives NumPy the bfloat16 that safetensors asks it for
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
-from trueup_reference.config import Config, read_json
+from trueup_reference.config import Config, read_json, require_fetched
 from trueup_reference.errors import ModelError
 from trueup_reference.quantisation import FLOATS, read_format
 
@@ -25,8 +26,13 @@ DERIVED = "rotary_emb.inv_freq"  # older checkpoints store this buffer; transfor
 
 def _find(path: str | Path, name: str) -> Path | None:
     """A file of a folder, or else of the Hub model of that name. None if it has no such file."""
-    if (folder := Path(path).expanduser()).is_dir():
-        return folder / name if (folder / name).exists() else None
+    folder = Path(os.path.expanduser(path))  # noqa: PTH111 (pathlib raises for ~draft, and for a name too long)
+    if os.path.isdir(folder):  # noqa: PTH112
+        return folder / name if os.path.lexists(folder / name) else None
+    if os.path.lexists(folder):
+        raise ModelError(f"{path} is not a folder; give the one that holds {name}")
+    if str(path).startswith(("/", ".", "~")):
+        raise ModelError(f"{path} is not a folder: it does not exist")
     from huggingface_hub import errors, hf_hub_download
 
     try:
@@ -49,6 +55,7 @@ def opened(file: Path) -> Iterator[Any]:
         with safe_open(file, framework="numpy") as tensors:
             yield tensors
     except (OSError, SafetensorError) as error:
+        require_fetched(file)
         raise ModelError(f"{file} is truncated or not a safetensors file: {error}") from error
 
 

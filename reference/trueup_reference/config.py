@@ -3,17 +3,31 @@
 import json
 import math
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from trueup_reference.errors import ModelError
 
+MOST_BYTES = 256 << 20  # of a JSON file
+LARGEST_NUMBER = 1e30  # so that squares and products stay finite
+
+
+def require_fetched(path: Path) -> None:
+    """Called for a file that could not be read, to give the commonest cause."""
+    with suppress(OSError):
+        if path.stat().st_size < 1024 and path.read_bytes().startswith(b"version https://git-lfs"):
+            raise ModelError(f"{path} is a Git LFS pointer, not the file itself; run `git lfs pull`")
+
 
 def read_json(path: Path) -> dict[str, Any]:
     try:
+        if path.stat().st_size > MOST_BYTES:
+            raise ValueError(f"it is larger than the limit of {MOST_BYTES >> 20} MiB")
         content = json.loads(path.read_bytes())
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, RecursionError) as error:
+        require_fetched(path)
         raise ModelError(f"cannot read {path}: {error}") from error
     if not isinstance(content, dict):
         raise ModelError(f"{path} does not hold a JSON object")
@@ -38,6 +52,7 @@ class Config:
     def number(self, key: str, default: float | None = None) -> float:
         value = self.get(key, default)
         self.require(key, type(value) in (int, float) and 0 < value < math.inf, "a positive number")
+        self.require(key, value <= LARGEST_NUMBER, f"at most {LARGEST_NUMBER}")
         return float(value)
 
     def flag(self, key: str, default: bool = False) -> bool:

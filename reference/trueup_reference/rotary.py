@@ -92,6 +92,7 @@ def _settings(config: Config) -> Config:
 
 
 def read_rotary(config: Config, head_dim: int) -> Rotary:
+    config.require("head_dim", head_dim <= 2**16, f"heads of at most 65536 channels, not {head_dim}")
     rope = _settings(config)
     rope.refuse(mrope_section=None, attn_factor=1, extrapolation_factor=1)
     rope.require("rope_theta", rope.number("rope_theta") > 1, "a number above 1")

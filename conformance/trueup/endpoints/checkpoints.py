@@ -11,7 +11,7 @@ from trueup.errors import CannotRun
 from trueup.results import Finding
 from trueup_reference import ModelError
 from trueup_reference.checkpoint import CONFIG, file_of
-from trueup_reference.config import read_json
+from trueup_reference.config import read_json, require_fetched
 
 TEXT = "The ferry Marguerite leaves pier 47 at 6:35, and locker 8215 holds a green kettle."
 _SPANS = ("sliding_window", "attention_chunk_size", "index_topk")
@@ -30,6 +30,8 @@ class Checkpoint:
         try:
             loaded = Tokenizer.from_str(tokenizer.read_text("utf-8-sig")) if tokenizer else None
         except Exception as error:  # the library raises nothing narrower
+            assert tokenizer
+            require_fetched(tokenizer)
             raise CannotRun(f"cannot read {tokenizer}: {error}") from None
         if loaded:
             loaded.no_truncation()

@@ -21,6 +21,7 @@ from trueup.endpoints.verdicts import Diagnosis, Verdict
 from trueup.errors import CannotRun
 from trueup.reproducers import write_reproducer
 from trueup.results import Record, Result
+from trueup.typed import as_typed, require_arguments
 from trueup.verifying.foreign import formats_of, label_of, replayed, stored_path
 from trueup.verifying.plan import TINY
 from trueup.verifying.rounded import rounded_model
@@ -60,7 +61,8 @@ def verify_endpoint(
     **options: Any,
 ) -> Result:
     """Judges the server at `endpoint` against the checkpoint. `options` are the fields of `Plan`."""
-    plan, start = Plan(str(model), endpoint, **options), time.monotonic()
+    require_arguments(Plan, given := as_typed({"model": model, "endpoint": endpoint, **options}), "verify_endpoint")
+    plan, start = Plan(**given), time.monotonic()
     result = Result(plan.model, suite="endpoint", hardware="server")
     try:
         _check(plan)
@@ -80,6 +82,7 @@ def verify_endpoint(
 
 
 def replay_endpoint(plan: dict[str, Any], in_process: bool) -> int:
+    require_arguments(Plan, plan, "the reproducer's plan is damaged")
     return replayed(verify_endpoint(**plan, failures=None))
 
 

@@ -57,7 +57,10 @@ class Goldens:
         contents = {path: _read(self.folder / path) for path in self.sets[name].files}
         for path, content in contents.items():
             if digest(content) != self.sets[name].files[path]:
-                raise CannotRun(f"{self.folder / path} is corrupt or foreign: its SHA-256 is not the manifest's")
+                raise CannotRun(
+                    f"{self.folder / path} is corrupt or foreign: its SHA-256 is not the manifest's."
+                    " Git does that if it converts line endings, or leaves an LFS pointer"
+                )
         return contents
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from importlib.metadata import entry_points
-from itertools import product
+from itertools import chain, islice, product
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,8 @@ from trueup.results import SINGLE_RANK
 from trueup.running.toml_files import checked, names, read_toml
 
 DTYPES = (*ARITHMETIC, "fp8")
+MOST_CELLS = 10_000
+MOST_SHARDS = 256  # GitHub runs no more jobs of one matrix
 
 
 @dataclass(frozen=True)
@@ -54,16 +56,16 @@ class Matrix:
 
 def read_matrix(path: Path) -> Matrix:
     document = checked(read_toml(path), str(path), {"cells": list}, machines={})
-    cells = [
-        cell for number, table in enumerate(document["cells"], 1) for cell in _cells(table, f"{path}: cells {number}")
-    ]
+    tables = (_cells(table, f"{path}: cells {number}") for number, table in enumerate(document["cells"], 1))
+    if len(cells := list(islice(chain.from_iterable(tables), MOST_CELLS + 1))) > MOST_CELLS:
+        raise CannotRun(f"{path} has more than the limit of {MOST_CELLS:,} cells")
     cells += _registered_cells({cell.target for cell in cells})
     machines = {}
     for name, table in document["machines"].items():
         where = f"{path}: machines.{name}"
         entry = checked(table, where, {"require": list}, runner=[], shards=1)
-        if entry["shards"] < 1:
-            raise CannotRun(f"{where}: shards must be at least 1")
+        if not 1 <= entry["shards"] <= MOST_SHARDS:
+            raise CannotRun(f"{where}: shards must be at least 1, and at most {MOST_SHARDS}")
         machine = Machine(tuple(names(entry["runner"], where)), tuple(names(entry["require"], where)), entry["shards"])
         if unknown := [prefix for prefix in machine.require if not any(cell.matches(prefix) for cell in cells)]:
             raise CannotRun(f"{where} requires {unknown[0]!r}, which begins no cell's hardware-backend-dtype-layout")

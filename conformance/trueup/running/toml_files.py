@@ -11,12 +11,13 @@ LARGEST_FILE = 1 << 20
 
 def read_toml(path: Path) -> dict[str, Any]:
     try:
-        if path.stat().st_size > LARGEST_FILE:
-            raise CannotRun(f"{path} is larger than the limit of 1 MiB")
-        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
+        with path.open(encoding="utf-8-sig") as file:  # a pipe has no size to ask for
+            if len(text := file.read(LARGEST_FILE + 1)) > LARGEST_FILE:
+                raise CannotRun(f"{path} is larger than the limit of 1 MiB")
+        return tomllib.loads(text)
     except UnicodeDecodeError:
         raise CannotRun(f"{path} is not UTF-8 text; save it as UTF-8") from None
-    except (OSError, tomllib.TOMLDecodeError, RecursionError) as error:
+    except (OSError, ValueError, RecursionError) as error:
         raise CannotRun(f"cannot read {path}: {error}") from None
 
 

@@ -5,6 +5,7 @@ The usual initialisation (biases 0, norms 1, small weights) hides most of a mode
 
 import json
 from collections.abc import Mapping
+from math import prod
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +25,7 @@ from trueup_reference.rounding import FORMATS, round_to
 __all__ = ["FAMILIES", "write_tiny", "write_twin"]
 
 FAMILIES: Mapping[str, Family] = tables("trueup.tiny.families", "FAMILIES")
+MOST_WEIGHTS = 2**30
 
 
 def write_tiny(family: str, folder: str | Path, seed: int = 0, **config_overrides: Any) -> Path:
@@ -53,6 +55,8 @@ def _drawn(family: str, seed: int, overrides: Mapping[str, Any]) -> tuple[dict[s
         raise CannotRun(f"unknown family {family!r}; choose from {', '.join(FAMILIES)}")
     config = {key: value for key, value in {**FAMILIES[family].config, **overrides}.items() if value is not ...}
     stored, fills = FORMATS[canonical(config.get("dtype", "float32"))], FAMILIES[family].tensors(config)
+    if sum(prod(fill.shape) for fill in fills.values()) > MOST_WEIGHTS:
+        raise CannotRun(f"a tiny model may have at most {MOST_WEIGHTS:,} weights")
     return config, {name: np.asarray(draw_tensor(seed, name, fill), stored) for name, fill in fills.items()}
 
 

@@ -1,6 +1,7 @@
 """Tiny checkpoints for other people's servers, whose kernels take only the head sizes of published models."""
 
 import json
+import re
 import shutil
 from collections.abc import Mapping
 from contextlib import ExitStack
@@ -43,6 +44,7 @@ _PUBLISHED = MappingProxyType(
         "ssm_state_size": 128,
     }
 )
+_REPEATS = re.compile("layers$|experts$")  # each adds tensors of its own
 
 
 def servable_sizes(config: Mapping[str, Any]) -> dict[str, Any]:
@@ -75,6 +77,10 @@ def write_servable(
     stored, config = TORCH_NAMES[canonical(dtype)], FAMILIES[family].config
     if unknown := overrides.keys() - config.keys():
         raise CannotRun(f"{family} has no setting {min(unknown)!r}; it has {', '.join(config)}")
+    if large := [
+        key for key, value in overrides.items() if _REPEATS.search(key) and type(value) is int and value > 512
+    ]:
+        raise CannotRun(f"{large[0]} must be at most 512 in a tiny model")
     settings = {**config, **servable_sizes(config), **overrides, "dtype": stored, "torch_dtype": stored}
     # Not beside the folder, which may be a mount point in a parent that cannot be written.
     with scratch_folder() as scratch:

@@ -82,7 +82,7 @@ class Driver:
     def open(self, dtype: str | None, kv_dtype: str | None, **changes: Any) -> Engine:
         """`changes` replace arguments of `Engine`."""
         plan = self.plan
-        dtype, kv_dtype = (name and canonical(name) for name in (dtype, kv_dtype))
+        dtype, kv_dtype = (canonical(name) if name and name.lower() != "auto" else None for name in (dtype, kv_dtype))
         if dtype in ("fp8", *FP8):
             dtype, kv_dtype = "bf16", kv_dtype or dtype
         room = self._longest + 10 * max(self.page_size, _ROOM)

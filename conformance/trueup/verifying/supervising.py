@@ -11,6 +11,7 @@ from trueup.harness.isolation import Died, Isolated
 from trueup.leftovers import scratch_folder
 from trueup.reproducers import write_reproducer
 from trueup.results import Finding, Result, exit_status
+from trueup.typed import as_typed, require_arguments, require_seconds
 from trueup.verifying.plan import Plan, Stage
 
 _UNTIMED = 7 * 86_400.0  # downloads and the reference take as long as the model is large
@@ -25,7 +26,9 @@ def verify(
     **options: Any,
 ) -> Result:
     """Judges a checkpoint in the engine. `options` are the fields of `Plan`; `timeout` is for one step."""
-    plan, start = Plan(str(model), **options), time.monotonic()
+    require_seconds(timeout=timeout)
+    require_arguments(Plan, given := as_typed({"model": model, **options}), "verify")
+    plan, start = Plan(**given), time.monotonic()
     result, process = plan.blank_result(), Isolated()
     stage: Stage | None = Stage("loading")
     with scratch_folder() as scratch:
@@ -72,6 +75,7 @@ def replay_model(plan: dict[str, Any], in_process: bool) -> int:
 
     from trueup.terminal import print_result
 
+    require_arguments(Plan, plan, "the reproducer's plan is damaged")
     # On another machine, relative paths start where the script is run.
     stored = Plan(**{name: value for name, value in plan.items() if name != "directory" or Path(value).is_dir()})
     if in_process:

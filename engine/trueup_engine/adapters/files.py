@@ -13,8 +13,9 @@ from safetensors import SafetensorError
 from safetensors.torch import load
 from torch import Tensor
 
-from trueup_engine.checkpoint import locate, read_json
+from trueup_engine.checkpoint import locate
 from trueup_engine.errors import BadCheckpoint
+from trueup_engine.small_files import read_json, refuse_pointer
 
 MOST_RANK = 512
 _CONFIG, _TENSORS = "adapter_config.json", "adapter_model.safetensors"
@@ -83,6 +84,7 @@ def _tensors(folder: Path) -> dict[str, Tensor]:
     try:
         return load((folder / _TENSORS).read_bytes())
     except (SafetensorError, OSError, KeyError) as error:
+        refuse_pointer(folder / _TENSORS)
         raise BadCheckpoint(f"{folder / _TENSORS} is truncated or damaged: {error}") from error
 
 

@@ -9,7 +9,8 @@ from typing import Any
 import torch
 from safetensors import safe_open
 
-from trueup_engine.checkpoint import read_json, shards
+from trueup_engine.checkpoint import shards
+from trueup_engine.small_files import read_json
 
 PROTOCOL = 1
 _NOTES = ("_name_or_path", "transformers_version", "dtype", "torch_dtype", "use_cache")

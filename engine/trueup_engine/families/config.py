@@ -42,7 +42,7 @@ class Config:
             raise self.invalid(key, f"it must be of type {kind.__name__}")
         return value
 
-    def positive(self, key: str, kind: type = int, default: Any = _REQUIRED, most: float = math.inf) -> Any:
+    def positive(self, key: str, kind: type = int, default: Any = _REQUIRED, most: float = 1e30) -> Any:
         value = self.get(key, kind, default)
         if value is not None and not 0 < value < math.inf:
             raise self.invalid(key, "it must be positive and finite")

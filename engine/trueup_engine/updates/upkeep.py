@@ -14,12 +14,13 @@ from torch import Tensor
 
 from trueup_engine.adapters import banks
 from trueup_engine.adapters.files import read_adapter
-from trueup_engine.checkpoint import locate, read_json, require_storable, require_used
+from trueup_engine.checkpoint import locate, require_storable, require_used
 from trueup_engine.errors import BadCheckpoint, BadOption, EngineError, Unsupported
 from trueup_engine.families import parse_config
 from trueup_engine.intake import Intake, Seat
 from trueup_engine.lanes import Lanes
 from trueup_engine.layout import Layout
+from trueup_engine.small_files import read_json
 from trueup_engine.spec import ModelSpec
 from trueup_engine.updates import copying, memory
 
