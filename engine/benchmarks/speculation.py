@@ -127,23 +127,25 @@ def step_micros(engine: Engine, requests: int, gained: int) -> float:
     return 1e6 * statistics.median(times)
 
 
-def steps(folder: str, device: str, batches: Sequence[int]) -> None:
-    with (
-        echoing(folder, device, max(batches)) as plain,
-        echoing(folder, device, max(batches), speculate="ngram", draft_tokens=GUESSES) as drafting,
-    ):
-        assert drafting.speculator
-        for batch in batches:
-            print(f"{batch} requests: decode {(decode := step_micros(plain, batch, 1)):.0f} µs")
+def steps(folder: str, device: str, batches: Sequence[int], repeats: int) -> None:
+    def best(engine: Engine, requests: int, gained: int) -> float:
+        return min(step_micros(engine, requests, gained) for _ in range(repeats))
+
+    with echoing(folder, device, max(batches)) as engine:
+        decoding = [best(engine, batch, 1) for batch in batches]
+    with echoing(folder, device, max(batches), speculate="ngram", draft_tokens=GUESSES) as engine:
+        assert engine.speculator
+        for batch, decode in zip(batches, decoding, strict=True):
+            print(f"{batch} requests: decode {decode:.0f} µs")
             for name, proposer, gained, ahead in (
                 ("every guess holds", Ngram, GUESSES + 1, True),
                 ("none holds", Tireless, 1, True),
                 ("none holds, without a head start", Tireless, 1, False),
             ):
-                drafting.speculator.proposer = proposer(GUESSES, 1)
+                engine.speculator.proposer = proposer(GUESSES, 1)
                 # `engine.overlap = False` would also take the sampler out of its graph.
-                with nullcontext() if ahead else patch.object(drafting.scheduler, "foresee", return_value=None):
-                    verify = step_micros(drafting, batch, gained)
+                with nullcontext() if ahead else patch.object(engine.scheduler, "foresee", lambda *_, **__: None):
+                    verify = best(engine, batch, gained)
                 print(f"  verify, {name}: {verify:.0f} µs, {verify / decode:.2f}x", flush=True)
 
 
@@ -155,7 +157,10 @@ def main() -> None:
     parser.add_argument("--draft-tokens", type=int, default=4, help="for cpu")
     parser.add_argument("--cpu-time", action="store_true", help="for cpu: on a busy machine, with OMP_NUM_THREADS=1")
     parser.add_argument("--requests", type=int, nargs="+", default=[1, 64], help="for gpu: the sizes of the batch")
+    parser.add_argument("--repeats", type=int, default=3, help="for gpu")
     arguments = parser.parse_args()
+    if arguments.repeats < 1:
+        parser.error("--repeats must be at least 1")
     if not all(1 <= count <= 200 for count in arguments.requests):
         parser.error("--requests must be from 1 to 200")
     if arguments.device == "gpu" and not torch.cuda.is_available():
@@ -167,7 +172,7 @@ def main() -> None:
         with tempfile.TemporaryDirectory() as folder:
             write_qwen3_shape(Path(folder), QWEN3_SHAPE)
             print(torch.cuda.get_device_name())
-            steps(folder, "cuda", arguments.requests)
+            steps(folder, "cuda", arguments.requests, arguments.repeats)
     except (EngineError, torch.OutOfMemoryError) as error:
         parser.error(str(error))
 

@@ -155,6 +155,16 @@ def test_ngrams_guess_a_repetition_with_a_head_start(tiny, landed):
         assert engine.stats().steps < 25 and landed[3, 3, True] > 8
 
 
+def test_a_few_drafts_in_a_large_batch_take_few_rows(tiny, prompts):
+    batch = prompts(*range(4, 12))
+    plain = plainly(tiny["llama"], batch, max_tokens=9, **GREEDY)
+    proposer, knowing = Knowing(), Knowing(plain, errors=0)
+    proposer.continuation = lambda request, count: knowing.continuation(request, count * (request.id == 3))
+    with start(tiny["llama"], proposer) as engine:
+        assert_same(engine.generate(batch, max_tokens=9, **GREEDY), plain)
+        assert engine.stats().accepted == 6 and max(rows for rows, *_ in engine.replay.buckets) == 16
+
+
 def test_guesses_keep_within_the_step_and_the_output(tiny, prompts, landed):
     batch, steps = prompts(1, 2, 3), []
     plain = plainly(tiny["llama"], batch, max_tokens=15, **GREEDY)

@@ -15,6 +15,7 @@ from trueup_engine.step import Step
 from trueup_engine.trace import Recorder
 
 _LEAST_PAGES = 16
+_MANY_REQUESTS = 8  # with fewer, padding rows cost too little for another graph
 
 Forward = Callable[[Sequence[Pass], bool], Tensor]  # the flag: whether to trace
 
@@ -94,6 +95,8 @@ class Replay:
         if longest <= 1:
             return requests, requests, width
         rows = requests * self.most_tokens
+        if requests >= _MANY_REQUESTS and max(step.rows for step in steps) < 2 * requests < rows:  # few have drafts
+            return 2 * requests, requests + 1, width
         full = [step.rows == rows for step in steps]
         return (rows, requests, width) if all(full) else (rows + any(full), requests + 1, width)
 

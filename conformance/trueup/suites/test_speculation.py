@@ -39,6 +39,7 @@ BY_DTYPE = {
         Case("verify", "nemotron_h", "ngram", 3),
         Case("greedy", "deepseek_v32", "nextn", 2),
         Case("greedy", "qwen3_next", "eagle", 1),
+        Case("greedy", "qwen2", "ngram", 1),  # on a GPU, with a head start
         Case("distribution", "llama", "poor", 2),
     ),
     "bf16": (Case("greedy", "qwen2", "eagle3", 2),),
