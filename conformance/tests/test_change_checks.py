@@ -23,7 +23,7 @@ def test_a_planted_fault_is_named(fault, ranks):
 
 
 def test_a_reproducer_fails_until_the_engine_is_mended(tmp_path, monkeypatch):
-    monkeypatch.setattr("trueup.changes.checking.prepare_process", str)  # it would switch the interpreter on
+    monkeypatch.setattr("trueup.replaying.prepare_process", str)  # it would switch the interpreter on
     [finding] = check(Trial("release", engine=f"{changes.__name__}:CacheKept"), tmp_path).findings
     failure = read_reproducer(tmp_path / finding.reproducer)
     assert replay(failure) == 1

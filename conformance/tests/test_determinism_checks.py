@@ -20,9 +20,16 @@ def test_a_planted_fault_is_named(fault):
 
 
 def test_a_reproducer_passes_once_the_backend_is_mended(tmp_path, monkeypatch):
-    monkeypatch.setattr("trueup.determinism.checking.prepare_process", str)  # it would switch the interpreter on
+    monkeypatch.setattr("trueup.replaying.prepare_process", str)  # it would switch the interpreter on
     [finding] = check(Trial("llama"), tmp_path, FAULTS[0].backend()).findings
     assert replay(read_reproducer(tmp_path / finding.reproducer)) == 0
+
+
+def test_a_finding_outlives_a_reproducer_that_cannot_be_written(tmp_path):
+    (tmp_path / "file").touch()
+    [finding] = check(Trial("llama"), tmp_path / "file" / "failures", FAULTS[0].backend()).findings
+    assert FAULTS[0].found_in in finding.summary
+    assert "could not be written" in finding.detail and not finding.reproducer
 
 
 def test_a_backend_without_the_mode_is_not_run():

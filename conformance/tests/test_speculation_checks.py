@@ -4,6 +4,7 @@ import sys
 import pytest
 
 from trueup.engine_faults.speculation import FAULTS
+from trueup.errors import CannotRun
 from trueup.speculating import Trial
 from trueup.speculating.checking import check
 from trueup.verifying.checks import verify_here
@@ -37,6 +38,15 @@ def test_the_script_reaches_every_length_and_both_sides_of_a_tree():
 def test_trees_are_declined_on_ascend():
     result = check(Trial("greedy", branches=2, backend="ascend", dtype="bf16", size=2))
     assert (result.verdict, "draft_branches=1" in result.reason) == ("unsupported", True)
+
+
+def test_a_checkpoint_that_cannot_be_written_is_no_fault_of_the_engine(monkeypatch):
+    def refuse(*arguments, **options):
+        raise PermissionError("read-only")
+
+    monkeypatch.setattr("trueup.tiny.save_file", refuse)
+    with pytest.raises(CannotRun, match="cannot write a checkpoint"):
+        check(Trial("greedy"))
 
 
 def test_a_failure_leaves_a_reproducer(tmp_path):

@@ -1,4 +1,4 @@
-"""Runs one case of a kernel again."""
+"""Runs a stored failure again: one case of a kernel, or one trial of the engine."""
 
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
@@ -7,10 +7,12 @@ from typing import Any
 
 from trueup.case_ids import parse_case
 from trueup.errors import CannotRun
+from trueup.hardware import prepare_process
 from trueup.harness.subject import Outcome, Subject, Trial
 from trueup.harness.worker import Worker
 from trueup.ops import load_operation
 from trueup.precision import parse_precision
+from trueup.results import Result, exit_status
 
 
 def replay_kernel(
@@ -52,6 +54,15 @@ def replay_kernel(
     for line in filter(None, (within, outcome.diagnosis, outcome.message, outcome.detail)):
         print(f"  {line}")
     return {"pass": 0, "fail": 1}.get(outcome.verdict, 2)
+
+
+def rerun(check: Callable[[Any], Result], kind: type, trial: dict[str, Any], in_process: bool) -> int:
+    """For a suite's `check` and its kind of trial. The engine always runs in this process."""
+    prepare_process(trial["device"])
+    result = check(kind(**trial))
+    findings = (f"{each.summary}\n{each.detail}".rstrip() for each in result.findings)
+    print(*filter(None, (result.verdict.upper(), result.reason, *findings)))
+    return exit_status([result])
 
 
 def arguments(case: str, device: str = "cpu") -> dict[str, Any]:

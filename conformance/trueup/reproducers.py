@@ -5,14 +5,18 @@ import hashlib
 import inspect
 import pkgutil
 import pprint
+import shlex
 import sys
 import textwrap
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from types import MappingProxyType
 from typing import Any, NoReturn
 
 from trueup.errors import CannotRun
 from trueup.files import write_atomically
+from trueup.results import Finding
 from trueup.stopping import as_command
 
 VERSION = 1
@@ -41,6 +45,23 @@ FAILURE = {data}
 if __name__ == "__main__":
     trueup.reproduce(FAILURE)
 """
+
+
+def with_reproducer(
+    findings: Sequence[Finding], folder: Path | None, kind: str, data: dict[str, Any], command: str = ""
+) -> list[Finding]:
+    """The findings, with one script in `folder` for them all. Without a `command`, they are replayed by the script."""
+    script = problem = ""
+    if findings and folder:
+        try:
+            script = str(write_reproducer(folder, kind, data, findings[0].summary))
+        except OSError as error:  # the finding matters more than its script
+            problem = f"The reproducer could not be written: {error}"
+    command = command or (script and shlex.join(["trueup", "replay", script]))
+    return [
+        replace(each, reproducer=script, replay=command, detail="\n".join(filter(None, (each.detail, problem))))
+        for each in findings
+    ]
 
 
 def write_reproducer(folder: Path, kind: str, data: dict[str, Any], summary: str) -> Path:

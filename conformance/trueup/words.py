@@ -21,6 +21,10 @@ def one_line(text: str, longest: int = 400) -> str:
     return printable(" ".join(text.split()), longest)
 
 
+def sentence(text: str) -> str:
+    return f"{text[0].upper()}{text[1:].removesuffix('.')}."
+
+
 def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 'es' if noun.endswith('x') else 's'}"
 

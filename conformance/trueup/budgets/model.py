@@ -35,6 +35,11 @@ class Formats:
     kv_dtype: str
     precision: Precision = STANDARD  # what its attention kernel declares
 
+    @classmethod
+    def named(cls, dtype: str, precision: Precision = STANDARD) -> "Formats":
+        """From a dtype of the matrix, where fp8 is bf16 with an e4m3 cache."""
+        return cls("bf16", "e4m3", precision) if dtype == "fp8" else cls(dtype, dtype, precision)
+
     def __str__(self) -> str:
         return self.dtype if self.kv_dtype == self.dtype else f"{self.dtype} with a cache in {self.kv_dtype}"
 

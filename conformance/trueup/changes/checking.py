@@ -1,10 +1,10 @@
 """Plays a suite's history, and holds every logit to the reference's, inside the envelope of honest rounding."""
 
 import pkgutil
-import shlex
 from collections.abc import Sequence
 from dataclasses import asdict, replace
 from functools import partial
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
@@ -12,20 +12,21 @@ from trueup.budgets.model import Formats
 from trueup.changes import Trial
 from trueup.changes.histories import HISTORIES
 from trueup.changes.scene import Scene, Version
-from trueup.errors import CannotRun, Unavailable
-from trueup.hardware import prepare_process
+from trueup.errors import Unavailable
 from trueup.invariance import Setup
 from trueup.invariance.rig import Rig
-from trueup.invariance.violations import Violation, engine_errors
 from trueup.layouts.strategy import why_not
 from trueup.leftovers import scratch_folder
-from trueup.reproducers import write_reproducer
-from trueup.results import Finding, Record, Result
+from trueup.replaying import rerun
+from trueup.reproducers import with_reproducer
+from trueup.results import Record, Result
 from trueup.tiny import write_tiny
 from trueup.verifying.end_to_end import compare
 from trueup.verifying.kept_ranks import KeptRanks
 from trueup.verifying.rounded import rounded_model
 from trueup.verifying.workload import Transcript
+from trueup.violations import Violation, engine_errors
+from trueup.words import sentence
 from trueup_engine import Engine, Unsupported
 from trueup_reference.adapter import Merged
 
@@ -37,7 +38,7 @@ def check(trial: Trial, failures: Path | None = None, ranks: KeptRanks | None = 
         raise Unavailable(rule)
     with scratch_folder() as folder:
         rig = Rig(Setup(trial.backend, trial.dtype, trial.device, trial.engine, trial.family), folder)
-        weights, others = (_tiny(trial, folder, turn) for turn in range(2))
+        weights, others = (write_tiny(trial.family, folder / str(turn), trial.seed + turn) for turn in range(2))
         try:
             with engine_errors(), _start(trial, rig, weights, ranks) as engine:
                 HISTORIES[trial.suite](scene := Scene(engine, weights, trial.seed), others)
@@ -45,29 +46,13 @@ def check(trial: Trial, failures: Path | None = None, ranks: KeptRanks | None = 
             _judge(scene.transcripts, rig.formats, result)
         except Violation as violation:
             result.records = [Record("history", "fail", note=str(violation))]
-            result.findings = [Finding(str(violation), violation.kind, "history", detail=violation.detail)]
-    for index, finding in enumerate(result.findings):
-        summary = f"{finding.summary[0].upper()}{finding.summary[1:].removesuffix('.')}."
-        script = str(write_reproducer(failures, "changes", {"trial": asdict(trial)}, summary)) if failures else ""
-        replay = script and shlex.join(["trueup", "replay", script])
-        result.findings[index] = replace(finding, summary=summary, reproducer=script, replay=replay)
+            result.findings = [violation.finding("history")]
+    result.findings = with_reproducer(result.findings, failures, "changes", {"trial": asdict(trial)})
     result.conclude()
     return result
 
 
-def replay_trial(trial: dict[str, Any], in_process: bool) -> int:
-    """The engine always runs in this process."""
-    prepare_process(trial["device"])
-    result = check(Trial(**trial))
-    print(result.verdict.upper(), *(f"{each.summary}\n{each.detail}".rstrip() for each in result.findings))
-    return int(result.verdict != "pass")
-
-
-def _tiny(trial: Trial, folder: Path, turn: int) -> Path:
-    try:
-        return write_tiny(trial.family, folder / str(turn), trial.seed + turn)
-    except OSError as error:
-        raise CannotRun(f"cannot write a checkpoint to test with: {error}") from None
+replay_trial = partial(rerun, check, Trial)
 
 
 def _start(trial: Trial, rig: Rig, weights: Path, ranks: KeptRanks | None) -> Engine:
@@ -98,4 +83,6 @@ def _judge(served: Sequence[tuple[Version, Transcript]], formats: Formats, resul
         result.notes.append(comparison.sensitivity())
         wrong = [place for place, record in zip(places, records, strict=False) if record.verdict == "fail"]
         found += [(min(wrong, default=len(served)), finding) for finding in comparison.findings()]
-    result.findings = [finding for _, finding in sorted(found, key=lambda each: each[0])[:1]]
+    result.findings = [
+        replace(each, summary=sentence(each.summary)) for _, each in sorted(found, key=itemgetter(0))[:1]
+    ]

@@ -8,8 +8,8 @@ import torch
 from safetensors.torch import load_file
 
 from trueup.changes.scene import Scene
-from trueup.invariance.violations import Violation
 from trueup.tiny.adapters import PROJECTIONS, write_adapter
+from trueup.violations import Violation
 from trueup_engine import BadCheckpoint, EngineError
 
 _LONG, _SHORT = 23, 11  # tokens. One is chunked, each has a lane, and a hit can end at a recurrent snapshot

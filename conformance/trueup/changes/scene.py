@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from trueup.draws import Draws
-from trueup.invariance.violations import Violation
 from trueup.verifying.images import draw_image, engine_prompt
 from trueup.verifying.workload import Transcript
+from trueup.violations import Violation
 from trueup_engine import Completion, Engine
 
 _SCORED = 3  # of a prompt's last positions; the rest may come from the cache

@@ -1,6 +1,5 @@
 """Serves a request in every way, compares the bits, and finds the first operation at which they part."""
 
-import shlex
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -13,15 +12,16 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from trueup.budgets.model import Formats
 from trueup.determinism import SUITE, Trial
 from trueup.determinism.ways import WAYS, Scene, Way, alone
-from trueup.errors import CannotRun, Unavailable
-from trueup.hardware import prepare_process
-from trueup.invariance.violations import Violation, engine_errors
+from trueup.errors import Unavailable
 from trueup.leftovers import scratch_folder
-from trueup.reproducers import write_reproducer
-from trueup.results import Finding, Record, Result
+from trueup.replaying import rerun
+from trueup.reproducers import with_reproducer
+from trueup.results import Record, Result
 from trueup.tiny import write_tiny
+from trueup.violations import Violation, engine_errors
 from trueup_engine import BadOption, Completion, Engine, Unsupported
 from trueup_engine.backends import Backend, load_backend
 from trueup_engine.trace import StepTrace
@@ -44,10 +44,7 @@ def check(trial: Trial, failures: Path | None = None, backend: Backend | None = 
     except (ImportError, BadOption, ValueError) as error:
         raise Unavailable(str(error)) from None
     with scratch_folder() as folder:
-        try:
-            write_tiny(trial.family, folder, trial.seed)
-        except OSError as error:
-            raise CannotRun(f"cannot write a checkpoint to test with: {error}") from None
+        write_tiny(trial.family, folder, trial.seed)
         start, yardstick = partial(_start, folder, trial, backend), None
         for name, way in WAYS.items():
             if way.needs_graphs and not backend.capturable and trial.device != "cpu":
@@ -61,24 +58,19 @@ def check(trial: Trial, failures: Path | None = None, backend: Backend | None = 
             seconds, verdict = round(time.monotonic() - began, 4), "fail" if broken else "pass"
             result.records.append(Record(case, verdict, None, seconds, trial.prompt, str(broken or "")))
             if broken:
-                result.findings.append(_finding(trial, case, broken, failures))
+                result.findings = with_reproducer([broken.finding(case)], failures, SUITE, {"trial": asdict(trial)})
                 break
     result.conclude()
     return result
 
 
-def replay_trial(trial: dict[str, Any], in_process: bool) -> int:
-    """The engine always runs in this process."""
-    prepare_process(trial["device"])
-    result = check(Trial(**trial))
-    print(result.verdict.upper(), *(f"{each.summary}\n{each.detail}".rstrip() for each in result.findings))
-    return int(result.verdict != "pass")
+replay_trial = partial(rerun, check, Trial)
 
 
-def _start(folder: str, trial: Trial, backend: Backend, **options: Any) -> Engine:
-    dtypes = ("bf16", "e4m3") if trial.dtype == "fp8" else (trial.dtype, trial.dtype)
+def _start(folder: Path, trial: Trial, backend: Backend, **options: Any) -> Engine:
+    formats = Formats.named(trial.dtype)
     try:
-        return Engine(folder, trial.device, *dtypes, backend, deterministic=True, **options)
+        return Engine(folder, trial.device, formats.dtype, formats.kv_dtype, backend, deterministic=True, **options)
     except Unsupported as error:
         raise Unavailable(str(error)) from None
 
@@ -154,11 +146,3 @@ def _same_bits(one: Tensor, another: Tensor) -> bool:
 
 def _gap(one: Tensor, another: Tensor) -> float:
     return float((one.double() - another.double()).abs().max())
-
-
-def _finding(trial: Trial, case: str, violation: Violation, failures: Path | None) -> Finding:
-    message = str(violation)
-    summary = f"{message[0].upper()}{message[1:]}."
-    script = str(write_reproducer(failures, SUITE, {"trial": asdict(trial)}, summary)) if failures else ""
-    replay = script and shlex.join(["trueup", "replay", script])
-    return Finding(summary, violation.kind, case, script, replay, violation.detail)

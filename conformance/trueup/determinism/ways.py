@@ -8,8 +8,8 @@ from typing import Any
 
 from trueup.determinism import Trial
 from trueup.errors import CannotRun
-from trueup.invariance.violations import Violation
 from trueup.invariance.workloads import PROMPT_TOKENS
+from trueup.violations import Violation
 from trueup_engine import Completion, Engine
 
 PAGE = 16

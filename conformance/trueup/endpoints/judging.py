@@ -19,7 +19,7 @@ from trueup.endpoints.measuring import measure
 from trueup.endpoints.probes import CACHED, PREFILL, ROOM, Material, Prober, Reading
 from trueup.endpoints.verdicts import Diagnosis, Verdict
 from trueup.errors import CannotRun
-from trueup.reproducers import write_reproducer
+from trueup.reproducers import with_reproducer
 from trueup.results import Record, Result
 from trueup.typed import as_typed, require_arguments
 from trueup.verifying.foreign import formats_of, label_of, replayed, stored_path
@@ -76,8 +76,9 @@ def verify_endpoint(
     result.conclude()
     if result.findings and failures:
         stored = replace(plan, model=stored_path(plan.model))
-        path = write_reproducer(failures, "endpoint", {"plan": asdict(stored)}, result.findings[0].summary)
-        result.findings = [replace(each, reproducer=str(path), replay=plan.command()) for each in result.findings]
+        result.findings = with_reproducer(
+            result.findings, failures, "endpoint", {"plan": asdict(stored)}, plan.command()
+        )
     return result
 
 

@@ -83,7 +83,7 @@ def model_budgets(model: Model, tokens: np.ndarray, dtypes: Iterable[str], preci
     exact = model.logits(tokens, chooser.exact)
     budgets = {"together": np.array([margin(count + 1) / margin(1) for count in range(len(tokens))])}
     for dtype in dtypes:
-        formats = Formats("bf16", "e4m3", precision) if dtype == "fp8" else Formats(dtype, dtype, precision)
+        formats = Formats.named(dtype, precision)
         noises: list[Any] = [_Noise(run) for run in range(RUNS)]
         roundings = [partial(emulated_call, formats=formats, random=noise) for noise in noises]
         runs = [model.logits(tokens, partial(chooser.emulated, *each)) for each in enumerate(roundings)]

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 from trueup.invariance.rig import Rig
 from trueup.invariance.shadow import DeviceLost, RecordingBackend, Row, ShadowPool
-from trueup.invariance.violations import Violation
 from trueup.invariance.workloads import UNIFORM, window_pages
+from trueup.violations import Violation
 from trueup.words import counted
 from trueup_engine import CacheCorrupt, Completion, StepTrace, Trace
 

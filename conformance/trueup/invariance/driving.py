@@ -11,10 +11,10 @@ from torch import Tensor
 
 from trueup.draws import Draws
 from trueup.invariance.rig import Rig
-from trueup.invariance.violations import Violation
 from trueup.invariance.workloads import Workload
 from trueup.verifying.choice_log import ChoiceLog
 from trueup.verifying.images import draw_image, engine_prompt
+from trueup.violations import Violation
 from trueup_engine import Completion, Engine, Trace
 from trueup_engine.backends import OWN_KERNELS, AttentionSpec, Backend, Buffers, Ragged
 from trueup_engine.cache.pages import Pool

@@ -16,9 +16,9 @@ import numpy as np
 from trueup.invariance.driving import JUNK_BYTE, Driver, Served, serve
 from trueup.invariance.properties import Property, everything
 from trueup.invariance.rig import Rig
-from trueup.invariance.violations import Violation
 from trueup.invariance.workloads import Ask, Workload
 from trueup.verifying.choice_log import ChoiceLog
+from trueup.violations import Violation
 from trueup_engine import DecodeEngine, Engine, PrefillEngine, StepTrace, Update
 
 PATIENCE = 600.0  # seconds for a prompt, which may have to compile kernels

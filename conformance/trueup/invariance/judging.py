@@ -9,7 +9,6 @@ from trueup.budgets.model import margin
 from trueup.invariance.driving import Served
 from trueup.invariance.properties import Property
 from trueup.invariance.rig import Rig
-from trueup.invariance.violations import Violation, engine_errors
 from trueup.invariance.workloads import Workload
 from trueup.verifying.choice_log import ChoiceLog
 from trueup.verifying.end_to_end import compare
@@ -17,6 +16,7 @@ from trueup.verifying.images import engine_prompt
 from trueup.verifying.places import Places
 from trueup.verifying.rounded import rounded_model
 from trueup.verifying.workload import Transcript, identical
+from trueup.violations import Violation, engine_errors
 from trueup.words import counted
 from trueup_engine import Completion, Trace
 from trueup_engine.intake import Prompt

@@ -9,7 +9,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition,
 
 from trueup.invariance.audit import Audit, Pools
 from trueup.invariance.rig import Rig
-from trueup.invariance.violations import Violation, engine_errors
+from trueup.violations import Violation, engine_errors
 from trueup.words import counted
 
 Action = tuple[Any, ...]  # the name of a method of `Audit`, and its arguments

@@ -1,7 +1,6 @@
-"""A failing workload or history as a script."""
+"""Plays a stored workload or history again."""
 
-from dataclasses import asdict, replace
-from pathlib import Path
+from dataclasses import replace
 from typing import Any
 
 from trueup.hardware import prepare_process
@@ -11,16 +10,9 @@ from trueup.invariance.catalogue import PROPERTIES
 from trueup.invariance.judging import judge
 from trueup.invariance.machine import History
 from trueup.invariance.rig import Rig
-from trueup.invariance.violations import Violation
 from trueup.invariance.workloads import Ask, Workload
 from trueup.leftovers import scratch_folder
-from trueup.reproducers import write_reproducer
-
-
-def store_example(folder: Path, setup: Setup, group: str, case: Workload | History, summary: str) -> Path:
-    return write_reproducer(
-        folder, "invariance", {"setup": asdict(setup), "group": group, "case": asdict(case)}, summary
-    )
+from trueup.violations import Violation
 
 
 def replay_example(setup: dict[str, Any], group: str, case: dict[str, Any], in_process: bool) -> int:

@@ -36,8 +36,7 @@ class Rig:
         function = load_target(subject)  # says why, if there is no such backend or it is not installed
         self.backend = load_backend(subject.target) if subject.is_backend else FunctionBackend(function)
         self.can_replay = self.backend.capturable or setup.device == "cpu"
-        dtype, kv_dtype = ("bf16", "e4m3") if setup.dtype == "fp8" else (setup.dtype, setup.dtype)
-        self.formats = Formats(dtype, kv_dtype, parse_precision(getattr(function, "precision", ())))
+        self.formats = Formats.named(setup.dtype, parse_precision(getattr(function, "precision", ())))
         if setup.family not in FAMILIES:
             raise CannotRun(f"unknown family {setup.family!r}; choose from {', '.join(FAMILIES)}")
         self._span_keys = [key for key in _SPANS if FAMILIES[setup.family].config.get(key)]
@@ -65,10 +64,7 @@ class Rig:
             settings: dict[str, Any] = dict.fromkeys(self._span_keys, window) | (
                 {"rms_norm_eps": 1e-30} if exact else {}
             )
-            try:
-                write_tiny(self.setup.family, folder, 0, tie_word_embeddings=False, **settings)
-            except OSError as error:  # or it would be taken for a fault of the engine
-                raise CannotRun(f"cannot write a checkpoint to test with: {error}") from None
+            write_tiny(self.setup.family, folder, 0, tie_word_embeddings=False, **settings)
             (folder / "tokenizer.json").unlink()
             if exact:
                 _make_exact(folder / "model.safetensors")

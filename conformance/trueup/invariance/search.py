@@ -1,11 +1,10 @@
 """Runs one group: its fixed workloads, then what Hypothesis draws. A failure is shrunk, and stored as a script."""
 
-import shlex
 import time
 import zlib
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 
 from hypothesis import HealthCheck, Phase, Verbosity, assume, given, seed, settings
@@ -13,17 +12,17 @@ from hypothesis.errors import Flaky, Unsatisfiable
 from hypothesis.stateful import run_state_machine_as_test
 
 from trueup.errors import CannotRun, Unavailable
-from trueup.invariance import FIRST_FAMILY, STATE_MACHINE, Effort, Setup
+from trueup.invariance import FIRST_FAMILY, STATE_MACHINE, SUITE, Effort, Setup
 from trueup.invariance.audit import EVENTS
 from trueup.invariance.catalogue import PROPERTIES
 from trueup.invariance.judging import judge
 from trueup.invariance.machine import FIXED_HISTORY, CacheMachine, History
-from trueup.invariance.reproducing import store_example
 from trueup.invariance.rig import Rig
-from trueup.invariance.violations import Violation
 from trueup.invariance.workloads import Workload
 from trueup.leftovers import scratch_folder
+from trueup.reproducers import with_reproducer
 from trueup.results import Finding, Record
+from trueup.violations import Violation
 from trueup_engine import RankPool
 
 HISTORIES_PER_EXAMPLE = 5
@@ -137,13 +136,11 @@ def _check(rig: Rig, group: str, effort: Effort, failures: Path | None) -> Check
         _check_property(rig, search, group, effort.drawn)
     if search.failure:
         case, violation = search.failure
-        message = str(violation)
         smallest = case.describe(rig.windowed) if isinstance(case, Workload) else case.describe()
-        summary = f"{message[0].upper()}{message[1:]}. Smallest case found: {smallest}."
-        script = str(store_example(failures, setup, group, case, summary)) if failures else ""
-        name = search.checked.records[-1].case
-        replay = script and shlex.join(["trueup", "replay", script])
-        search.checked.findings.append(Finding(summary, violation.kind, name, script, replay, violation.detail))
+        finding = violation.finding(search.checked.records[-1].case)
+        finding = replace(finding, summary=f"{finding.summary} Smallest case found: {smallest}.")
+        stored = {"setup": asdict(setup), "group": group, "case": asdict(case)}
+        search.checked.findings = with_reproducer([finding], failures, SUITE, stored)
     return search.checked
 
 

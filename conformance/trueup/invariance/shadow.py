@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from trueup.invariance.violations import Violation
+from trueup.violations import Violation
 from trueup_engine.backends import AttentionSpec, Backend, Buffers, Ragged
 from trueup_engine.ops import Ops
 

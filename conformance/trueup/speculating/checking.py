@@ -1,20 +1,19 @@
 """Runs a trial, and stores it if it fails."""
 
-import shlex
 from collections.abc import Callable
-from dataclasses import asdict, replace
+from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from types import MappingProxyType
-from typing import Any
 
 from trueup.errors import CannotRun, Unavailable
-from trueup.hardware import prepare_process
 from trueup.harness.kernel import Declined
-from trueup.invariance.violations import Violation, engine_errors
 from trueup.leftovers import scratch_folder
-from trueup.reproducers import write_reproducer
+from trueup.replaying import rerun
+from trueup.reproducers import with_reproducer
 from trueup.results import Finding, Result
 from trueup.speculating import SUITE, Trial, distribution, greedy
+from trueup.violations import Violation, engine_errors
 from trueup_engine import Engine
 
 _CHECKS = MappingProxyType({"greedy": greedy.check, "distribution": distribution.check})
@@ -38,19 +37,9 @@ def check(trial: Trial, failures: Path | None = None, make_engine: Callable[...,
         result.findings.append(Finding(f"With drafts, {violation}.", violation.kind, detail=violation.detail))
     except Unavailable as error:
         result.reason = str(error)
-    if result.findings and failures:
-        script = str(write_reproducer(failures, SUITE, {"trial": asdict(trial)}, result.findings[0].summary))
-        replay = shlex.join(["trueup", "replay", script])
-        result.findings = [replace(each, reproducer=script, replay=replay) for each in result.findings]
+    result.findings = with_reproducer(result.findings, failures, SUITE, {"trial": asdict(trial)})
     result.conclude()
     return result
 
 
-def replay_trial(trial: dict[str, Any], in_process: bool) -> int:
-    """The engine always runs in this process."""
-    prepare_process(trial["device"])
-    result = check(Trial(**trial))
-    print(
-        result.verdict.upper(), result.reason, *(f"{each.summary}\n{each.detail}".rstrip() for each in result.findings)
-    )
-    return {"pass": 0, "fail": 1}.get(result.verdict, 2)
+replay_trial = partial(rerun, check, Trial)

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from safetensors import SafetensorError
 from safetensors.numpy import save_file
 
 from trueup.draws import Draws
@@ -37,17 +38,14 @@ def write_tiny(family: str, folder: str | Path, seed: int = 0, **config_override
     config, tensors = _drawn(family, seed, config_overrides)
     if settings := config.get("quantization_config"):
         tensors = quantise(tensors, settings, seed)[0]
-    folder = _save(folder, config, tensors)
-    for name, text in FAMILIES[family].files(config).items():
-        (folder / name).write_text(text)
-    return folder
+    return _save(folder, config, tensors, FAMILIES[family].files(config))
 
 
 def write_twin(family: str, folder: str | Path, seed: int = 0, **config_overrides: Any) -> Path:
     """For a quantised family: the plain float64 checkpoint that `write_tiny`'s stands for."""
     config, tensors = _drawn(family, seed, config_overrides)
     meant = quantise(tensors, config.pop("quantization_config"), seed)[1]
-    return _save(folder, config, {name: np.ascontiguousarray(values) for name, values in meant.items()})
+    return _save(folder, config, {name: np.ascontiguousarray(values) for name, values in meant.items()}, {})
 
 
 def _drawn(family: str, seed: int, overrides: Mapping[str, Any]) -> tuple[dict[str, Any], Arrays]:
@@ -60,12 +58,17 @@ def _drawn(family: str, seed: int, overrides: Mapping[str, Any]) -> tuple[dict[s
     return config, {name: np.asarray(draw_tensor(seed, name, fill), stored) for name, fill in fills.items()}
 
 
-def _save(folder: str | Path, config: Mapping[str, Any], tensors: Arrays) -> Path:
+def _save(folder: str | Path, config: Mapping[str, Any], tensors: Arrays, files: Mapping[str, str]) -> Path:
     folder = Path(folder)
-    folder.mkdir(parents=True, exist_ok=True)
-    (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")
-    save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
-    write_tokenizer(folder)
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")
+        save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
+        write_tokenizer(folder)
+        for name, text in files.items():
+            (folder / name).write_text(text)
+    except (OSError, SafetensorError) as error:  # or a full disk would be taken for a fault of the engine
+        raise CannotRun(f"cannot write a checkpoint to test with: {error}") from None
     return folder
 
 

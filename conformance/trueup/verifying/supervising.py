@@ -2,14 +2,14 @@
 
 import time
 from collections.abc import Callable
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from trueup.errors import CannotRun
 from trueup.harness.isolation import Died, Isolated
 from trueup.leftovers import scratch_folder
-from trueup.reproducers import write_reproducer
+from trueup.reproducers import with_reproducer
 from trueup.results import Finding, Result, exit_status
 from trueup.typed import as_typed, require_arguments, require_seconds
 from trueup.verifying.plan import Plan, Stage
@@ -63,11 +63,7 @@ def verify(
 
 
 def add_reproducer(result: Result, plan: Plan, folder: Path) -> None:
-    """One script serves all of a result's findings."""
-    if not result.findings:
-        return
-    path = write_reproducer(folder, "model", {"plan": asdict(plan)}, result.findings[0].summary)
-    result.findings = [replace(each, reproducer=str(path), replay=plan.command()) for each in result.findings]
+    result.findings = with_reproducer(result.findings, folder, "model", {"plan": asdict(plan)}, plan.command())
 
 
 def replay_model(plan: dict[str, Any], in_process: bool) -> int:

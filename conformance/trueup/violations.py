@@ -5,6 +5,8 @@ from contextlib import contextmanager
 
 from trueup.errors import CannotRun, Unavailable
 from trueup.harness.kernel import Breach, Declined, contract_errors
+from trueup.results import Finding
+from trueup.words import sentence
 
 
 class Violation(Exception):
@@ -13,6 +15,9 @@ class Violation(Exception):
     def __init__(self, message: str, kind: str = "value", detail: str = "") -> None:
         super().__init__(message)
         self.kind, self.detail = kind, detail
+
+    def finding(self, case: str) -> Finding:
+        return Finding(sentence(str(self)), self.kind, case, detail=self.detail)
 
 
 @contextmanager
