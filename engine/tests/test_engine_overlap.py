@@ -1,5 +1,6 @@
 """Starting the next step early changes no request's news."""
 
+import gc
 import random
 from collections import defaultdict
 
@@ -81,6 +82,13 @@ def test_an_arrival_waits_for_one_head_start_at_most(tiny):
         engine.step()
         second = engine.submit([2, 3], ignore_eos=True)
         assert [[each.request_id for each in engine.step()] for _ in range(2)] == [[first], [first, second]]
+
+
+def test_no_collection_runs_within_a_step(tiny):
+    collecting = []
+    with Engine(tiny["llama"], "cpu", trace=lambda _: collecting.append(gc.isenabled())) as engine:
+        engine.generate([[1]], max_tokens=1)
+    assert collecting == [False] and gc.isenabled()
 
 
 def test_an_overflow_in_the_row_of_a_request_that_has_stopped_is_cleared(tiny, used):

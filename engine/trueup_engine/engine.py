@@ -298,7 +298,6 @@ class Engine(Upkeep):
                 del self._inboxes[request.id]
                 self.abort(request.id)
 
-    @without_collections()
     def _on_ranks(self, function: Callable[..., Any], *arguments: Any) -> list[Any]:
         self._require_open()
         if isinstance(loop := self._loop, Solo):
@@ -306,6 +305,7 @@ class Engine(Upkeep):
         self._deliver(loop.drain(self._tracing, self.rank_timeout))
         return loop.crew.call("apply", function, *arguments)
 
+    @without_collections()
     def _advance(self) -> None:
         self._require_open()
         if not self.lanes.busy:
