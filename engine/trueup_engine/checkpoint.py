@@ -17,6 +17,7 @@ from trueup_engine.errors import BadCheckpoint
 from trueup_engine.groups import Share, Size
 from trueup_engine.small_files import read_json, refuse_pointer
 
+_SMALL = 1 << 20  # bytes
 _INDEX = "model.safetensors.index.json"
 _DESCRIPTIONS = (
     "config.json",
@@ -139,24 +140,32 @@ class TensorFiles:
 
     def read(self, name: str, shape: Sequence[Size], dtype: torch.dtype | None = None) -> Tensor:
         """Only the shares are read from the disk."""
-        return _finite(name, self.raw(name, shape, FLOATS, dtype or self.dtype))
+        return self._finite_copy(name, self._stored(name, shape, FLOATS), dtype or self.dtype)
 
     def read_as_stored(self, name: str, shape: Sequence[Size]) -> Tensor:
-        return _finite(name, self.raw(name, shape, FLOATS[1:]))
+        return self._finite_copy(name, self._stored(name, shape, FLOATS[1:]), None)
 
     def scalar(self, name: str) -> Tensor:
         """One float32, however many axes it is stored with."""
         return self.read(name, [1] * len(self._header(name).get_shape()), torch.float32).view(())
 
-    def raw(
-        self,
-        name: str,
-        shape: Sequence[Size],
-        kinds: Sequence[str],
-        dtype: torch.dtype | None = None,
-        peek: bool = False,
-    ) -> Tensor:
+    def raw(self, name: str, shape: Sequence[Size], kinds: Sequence[str], peek: bool = False) -> Tensor:
         """The tensor must be `stored_as` one of `kinds`. A `peek` does not count as a use."""
+        stored = self._stored(name, shape, kinds, peek)
+        queued = self._is_queued(stored)
+        return stored.to(self.device, non_blocking=queued, copy=True, memory_format=torch.contiguous_format)
+
+    def _is_queued(self, stored: Tensor) -> bool:
+        """A small tensor's copy is not waited for. CUDA has read pageable memory when the call returns."""
+        return self.device.type == "cuda" and stored.is_cpu and stored.nbytes <= _SMALL and not stored.is_pinned()
+
+    def _finite_copy(self, name: str, stored: Tensor, dtype: torch.dtype | None) -> Tensor:
+        queued = self._is_queued(stored)  # then it is checked on the host
+        place = stored.device if queued else self.device
+        copy = stored.to(place, dtype or stored.dtype, copy=True, memory_format=torch.contiguous_format)
+        return _finite(name, copy).to(self.device, non_blocking=queued)
+
+    def _stored(self, name: str, shape: Sequence[Size], kinds: Sequence[str], peek: bool = False) -> Tensor:
         shares, header = list(map(Share.of, shape)), self._header(name)
         if header.get_dtype() not in kinds:
             wanted = " or ".join(kinds)
@@ -168,8 +177,7 @@ class TensorFiles:
             raise BadCheckpoint(f"tensor {name} has shape {header.get_shape()}, but config.json implies {implied}")
         if not peek:
             self.unread.discard(name)
-        stored = header[tuple(slice(share.start, share.stop) for share in shares)]
-        return stored.to(self.device, dtype or stored.dtype, copy=True, memory_format=torch.contiguous_format)
+        return header[tuple(slice(share.start, share.stop) for share in shares)]
 
     def _header(self, name: str) -> Any:
         if name not in self._files:
