@@ -1,3 +1,8 @@
+import os
+import subprocess
+import sys
+from pathlib import Path
+
 import numpy as np
 import pytest
 
@@ -33,3 +38,17 @@ def worst_error():
         return np.max(gaps)
 
     return measure
+
+
+@pytest.fixture(scope="session")
+def errors_of():
+    """Runs one of programs/ where Triton's interpreter was never switched on. None if it succeeds."""
+
+    def run(program, *arguments):
+        environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+        environment["PYTHONPATH"] = os.pathsep.join(sys.path)
+        command = [sys.executable, program if program == "-c" else Path(__file__).parent / "programs" / program]
+        done = subprocess.run([*command, *arguments], env=environment, capture_output=True, text=True, timeout=600)
+        return f"{done.stderr}exit status {done.returncode}" if done.returncode else None
+
+    return run

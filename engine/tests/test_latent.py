@@ -1,11 +1,7 @@
 """Latent attention's routes, and DeepSeek's published configs."""
 
 import math
-import os
-import subprocess
-import sys
 from collections import defaultdict
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -146,7 +142,5 @@ def test_every_route_gives_the_references_logits(family, options, tmp_path):
         assert np.abs(completion.logits.numpy() - right).max() < 1e-4
 
 
-def test_the_sparse_kernels_compile_for_hopper():
-    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    program = Path(__file__).parent / "programs" / "compile_sparse.py"
-    subprocess.run([sys.executable, program], env=environment | {"PYTHONPATH": os.pathsep.join(sys.path)}, check=True)
+def test_the_sparse_kernels_compile_for_hopper(errors_of):
+    assert not errors_of("compile_sparse.py")

@@ -1,10 +1,6 @@
 """Every layout on disk, read by the engine and by the reference, against the weights that its writer meant."""
 
 import json
-import os
-import subprocess
-import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -269,8 +265,6 @@ def test_published_settings_parse(settings, meaning, tmp_path):
     assert not load_model(tmp_path).tensors.quantised  # every module is left as it was
 
 
-def test_on_hopper_weights_are_dequantised_in_registers_and_all_loads_are_pipelined():
+def test_on_hopper_weights_are_dequantised_in_registers_and_all_loads_are_pipelined(errors_of):
     pytest.importorskip("triton")
-    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    program = Path(__file__).parent / "programs" / "compile_quantised.py"
-    subprocess.run([sys.executable, program], env=environment | {"PYTHONPATH": os.pathsep.join(sys.path)}, check=True)
+    assert not errors_of("compile_quantised.py")

@@ -13,6 +13,18 @@ from trueup.bring_up.drafts import verify_drafts
 from trueup.checking import LEADING
 from trueup.detection.kinds import CONVENTION, DROPPED, ORIGIN, PADDING, STALE, STRIDE, TREE, WINDOW
 from trueup.engine_faults import EngineFault
+from trueup.engine_faults.miscalling import (
+    Call,
+    Miscalled,
+    changing,
+    miscalling,
+    omitting,
+    overlooking,
+    subclass,
+    updating,
+    with_npu,
+    without_drafts,
+)
 from trueup.hardware import device_count
 from trueup.harness.judge import Judge
 from trueup.harness.session import Session
@@ -20,57 +32,14 @@ from trueup.harness.subject import Loaded, Outcome, Subject, Trial
 from trueup.harness.worker import Worker
 from trueup.results import Finding, Result
 from trueup.stand_in.graph import Graph
-from trueup.stand_in.library import StandIn
-from trueup.stand_in.memory import marking_uploads
 from trueup_engine import Engine
 from trueup_engine.backends import AttentionSpec, Backend, Buffers, Ragged, as_function
 from trueup_engine.backends.ascend.atb import AtbBackend, AtbPlan
-from trueup_engine.backends.ascend.base import AscendBase
 from trueup_engine.backends.ascend.fused import AscendBackend
 from trueup_engine.graphs import HostArguments
 
 FUSED, QLENS, PAGED = "npu_fused_infer_attention_score_v2", "_npu_flash_attention_qlens", "_npu_paged_attention"
 DRAFTS = "drafts"  # in place of an operation: the whole model, with graphs
-
-Call = dict[str, Any]  # an op's arguments by name
-
-
-class _Miscalled(StandIn):
-    """One op gets other arguments than the backend gave it, or its results are misread."""
-
-    def __init__(self, op: str, edit: Callable[[Call], Call], read: Callable[[Any], Any]) -> None:
-        super().__init__()
-        self._op, self._edit, self._read = op, edit, read
-
-    def call(self, name: str, keywords: Call) -> Any:
-        return (
-            self._read(super().call(name, self._edit(keywords))) if name == self._op else super().call(name, keywords)
-        )
-
-
-def _miscalling(op: str, edit: Callable[[Call], Call] = dict, read: Callable = lambda x: x) -> Callable[[], Backend]:
-    return lambda: (AtbBackend if op.startswith("_") else AscendBackend)(_Miscalled(op, edit, read), "cpu")
-
-
-def _changing(op: str, name: str, change: Callable[[Any], Any]) -> Callable[[], Backend]:
-    return _miscalling(op, lambda call: call if call.get(name) is None else call | {name: change(call[name])})
-
-
-def _omitting(op: str, name: str) -> Callable[[], Backend]:
-    return _miscalling(op, lambda call: {key: value for key, value in call.items() if key != name})
-
-
-def _subclass(base: type[AscendBase] = AscendBackend, **overrides: Any) -> Callable[[], Backend]:
-    return lambda: marking_uploads(type("Planted", (base,), overrides))(StandIn(), "cpu")
-
-
-def _overlooking(base: Any = AscendBackend, **harmless: Any) -> Callable[[], Backend]:
-    """The backend accepts a layer as if it had these settings."""
-
-    def unsupported(self: AscendBase, spec: AttentionSpec) -> list[str]:
-        return base.unsupported(self, replace(spec, **harmless))
-
-    return _subclass(base, unsupported=unsupported)
 
 
 def _always_ragged(self: AscendBackend, spec: AttentionSpec, device: torch.device) -> Call:
@@ -82,35 +51,9 @@ def _with_uploaded_lengths(self: AtbBackend, spec: AttentionSpec, batch: Ragged,
     return replace(plan, context_lens=buffers.upload("lengths", plan.context_lens.numpy()))
 
 
-def updating(edit: Callable[[HostArguments], HostArguments], base: Any = AscendBackend) -> Callable[[], Backend]:
-    def host_arguments(self: AscendBase, plan: Any) -> HostArguments | None:
-        arguments = base.host_arguments(self, plan)
-        return arguments and edit(arguments)
-
-    return _subclass(base, host_arguments=host_arguments)
-
-
-def _with_npu(**overrides: Callable[[StandIn], Any]) -> Callable[[], Backend]:
-    """The backend uses `torch.npu` wrongly."""
-
-    def make() -> Backend:
-        library = StandIn()
-        vars(library.npu).update({name: override(library) for name, override in overrides.items()})
-        return AscendBackend(library, "cpu")
-
-    return make
-
-
 class _OneUpdateForAll(Graph):
     def update(self, cpu_update_input: HostArguments) -> None:
         super().update(cpu_update_input[:1])
-
-
-def without_drafts(lengths: Call) -> Call:
-    new = [end - start for start, end in pairwise([0, *lengths["actual_seq_qlen"]])]
-    return lengths | {
-        "actual_seq_kvlen": [keys - n + 1 for keys, n in zip(lengths["actual_seq_kvlen"], new, strict=True)]
-    }
 
 
 def _top_left(call: Call) -> Call:
@@ -118,7 +61,7 @@ def _top_left(call: Call) -> Call:
 
 
 def _with_single_query_bands() -> Backend:
-    library = _Miscalled(FUSED, lambda call: call | {"sparse_mode": 4} if "pre_tokens" in call else call, lambda x: x)
+    library = Miscalled(FUSED, lambda call: call | {"sparse_mode": 4} if "pre_tokens" in call else call, lambda x: x)
     backend = AscendBackend(library, "cpu")
     backend.least_window_queries = 1
     return backend
@@ -196,12 +139,12 @@ class _InProcess(Worker):
 
 
 def _attention_traps() -> Iterator[Trap]:
-    fused = partial(_changing, FUSED)
-    yield Trap("DefaultScale", DROPPED, "softmax_scale is left at its default of 1.", _omitting(FUSED, "softmax_scale"))
+    fused = partial(changing, FUSED)
+    yield Trap("DefaultScale", DROPPED, "softmax_scale is left at its default of 1.", omitting(FUSED, "softmax_scale"))
     yield Trap("MaskInverted", CONVENTION, "True means visible, as in SDPA.", fused("atten_mask", torch.logical_not))
     yield Trap("MaskCutToSize", CONVENTION, "The mask is not 2048 wide.", fused("atten_mask", _halved))
     yield Trap(
-        "TopLeftCausal", ORIGIN, "sparse_mode 2 anchors the mask at the first key.", _miscalling(FUSED, _top_left)
+        "TopLeftCausal", ORIGIN, "sparse_mode 2 anchors the mask at the first key.", miscalling(FUSED, _top_left)
     )
     yield Trap("WindowTooLong", WINDOW, "pre_tokens is W, not W - 1.", fused("pre_tokens", lambda n: n + 1), "window")
     yield Trap(
@@ -216,32 +159,32 @@ def _attention_traps() -> Iterator[Trap]:
         "TemplateInDecoding",
         CONVENTION,
         "BSND is given the causal template with one query per request.",
-        _miscalling(FUSED, _always_masked),
+        miscalling(FUSED, _always_masked),
         dtype="fp16",
     )
-    yield Trap("SoftcapIgnored", DROPPED, "The op has no softcap.", _overlooking(softcap=None), "softcap")
+    yield Trap("SoftcapIgnored", DROPPED, "The op has no softcap.", overlooking(softcap=None), "softcap")
     yield Trap(
         "Fp32Queries",
         CONVENTION,
         "The op has no fp32.",
-        _overlooking(dtype=torch.half, kv_dtype=torch.half),
+        overlooking(dtype=torch.half, kv_dtype=torch.half),
         dtype="fp32",
     )
     yield Trap(
         "Fp8Cache",
         CONVENTION,
         "An fp8 cache is passed on A2.",
-        _overlooking(dtype=torch.bfloat16, kv_dtype=torch.bfloat16, has_kv_scales=False),
+        overlooking(dtype=torch.bfloat16, kv_dtype=torch.bfloat16, has_kv_scales=False),
         dtype="e4m3",
     )
-    yield Trap("AnyPageSize", CONVENTION, "Pages of 1 are accepted.", _overlooking(page_size=128), "pages")
-    yield Trap("AnyHeadsInTnd", CONVENTION, "TND is given heads of 80.", _subclass(options=_always_ragged), "heads")
+    yield Trap("AnyPageSize", CONVENTION, "Pages of 1 are accepted.", overlooking(page_size=128), "pages")
+    yield Trap("AnyHeadsInTnd", CONVENTION, "TND is given heads of 80.", subclass(options=_always_ragged), "heads")
     yield Trap("Int64Table", CONVENTION, "The block table is int64.", fused("block_table", torch.Tensor.long))
     yield Trap(
         "FourAxisCache",
         CONVENTION,
         "The pool is passed with its axis of heads.",
-        _miscalling(
+        miscalling(
             FUSED,
             lambda call: call | {x: call[x].unflatten(2, (call["num_key_value_heads"], -1)) for x in ("key", "value")},
         ),
@@ -264,7 +207,7 @@ def _attention_traps() -> Iterator[Trap]:
         "LseAxesSwapped",
         STRIDE,
         "BSND's LSE is read with queries before heads.",
-        _miscalling(FUSED, read=lambda results: (results[0], _in_place_of_queries(results[1]))),
+        miscalling(FUSED, read=lambda results: (results[0], _in_place_of_queries(results[1]))),
         "lse",
         dtype="fp16",
     )
@@ -273,18 +216,18 @@ def _attention_traps() -> Iterator[Trap]:
 
 def _atb_traps() -> Iterator[Trap]:
     def masking(hidden: float) -> Callable[[], Backend]:
-        return _changing(QLENS, "mask", lambda mask: torch.full_like(mask, hidden).triu(1))
+        return changing(QLENS, "mask", lambda mask: torch.full_like(mask, hidden).triu(1))
 
     def heads_swapped(call: Call) -> Call:
         return call | {"num_heads": call["num_kv_heads"], "num_kv_heads": call["num_heads"]}
 
     yield Trap("AtbMaskInfiniteInBf16", CONVENTION, "The bf16 mask holds -inf, not 1.", masking(-torch.inf))
     yield Trap("AtbMaskOneInFp16", CONVENTION, "The fp16 mask holds 1, not -inf.", masking(1), dtype="fp16")
-    yield Trap("AtbMaskCutToSize", CONVENTION, "The mask is not 128 wide.", _changing(QLENS, "mask", _halved))
-    yield Trap("AtbWindowIgnored", DROPPED, "The ops have no window.", _overlooking(AtbBackend, window=None), "window")
-    yield Trap("AtbSinksIgnored", DROPPED, "The ops have no sinks.", _overlooking(AtbBackend, has_sinks=False), "sinks")
-    yield Trap("AtbHeadsSwapped", CONVENTION, "The two head counts are swapped.", _miscalling(PAGED, heads_swapped))
-    uploading = _subclass(AtbBackend, plan=_with_uploaded_lengths)
+    yield Trap("AtbMaskCutToSize", CONVENTION, "The mask is not 128 wide.", changing(QLENS, "mask", _halved))
+    yield Trap("AtbWindowIgnored", DROPPED, "The ops have no window.", overlooking(AtbBackend, window=None), "window")
+    yield Trap("AtbSinksIgnored", DROPPED, "The ops have no sinks.", overlooking(AtbBackend, has_sinks=False), "sinks")
+    yield Trap("AtbHeadsSwapped", CONVENTION, "The two head counts are swapped.", miscalling(PAGED, heads_swapped))
+    uploading = subclass(AtbBackend, plan=_with_uploaded_lengths)
     yield Trap(
         "AtbLengthsOnTheDevice", CONVENTION, "context_lens is uploaded, and the op reads it on the host.", uploading
     )
@@ -292,13 +235,13 @@ def _atb_traps() -> Iterator[Trap]:
         "AtbNewTokenUncounted",
         ORIGIN,
         "context_lens leaves out the new token.",
-        _changing(PAGED, "context_lens", lambda lengths: lengths - 1),
+        changing(PAGED, "context_lens", lambda lengths: lengths - 1),
     )
     yield Trap(
         "AtbLengthsCumulative",
         CONVENTION,
         "seq_len is cumulative.",
-        _changing(QLENS, "seq_len", lambda lengths: lengths.cumsum(0).int()),
+        changing(QLENS, "seq_len", lambda lengths: lengths.cumsum(0).int()),
     )
 
 
@@ -307,13 +250,13 @@ def _other_traps() -> Iterator[Trap]:
         "ResidualTakenSecond",
         CONVENTION,
         "npu_add_rms_norm's second result is taken for the residual.",
-        _miscalling("npu_add_rms_norm", read=lambda results: (results[0], results[2], results[1])),
+        miscalling("npu_add_rms_norm", read=lambda results: (results[0], results[2], results[1])),
         "residual",
         "rmsnorm",
     )
-    default_eps, default_mode = _omitting("npu_rms_norm", "epsilon"), _omitting("npu_scatter_pa_kv_cache", "cache_mode")
+    default_eps, default_mode = omitting("npu_rms_norm", "epsilon"), omitting("npu_scatter_pa_kv_cache", "cache_mode")
     yield Trap("DefaultEpsilon", DROPPED, "epsilon is left at 1e-6.", default_eps, "numerics", "rmsnorm")
-    up_first = _changing("npu_swiglu", "self", lambda x: x.roll(x.shape[-1] // 2, -1))
+    up_first = changing("npu_swiglu", "self", lambda x: x.roll(x.shape[-1] // 2, -1))
     yield Trap("SwigluGateSecond", CONVENTION, "The gate is the second half.", up_first, "numerics", "gated_activation")
     yield Trap("DefaultCacheMode", DROPPED, "cache_mode is left at PA_NZ.", default_mode, op="cache_write")
 
@@ -337,25 +280,25 @@ def _graph_traps() -> Iterator[Trap]:
         "OneUpdateForAllLayers",
         STALE,
         "Window layers get the lengths of full ones.",
-        _with_npu(NPUGraph=lambda library: partial(_OneUpdateForAll, library.stream)),
+        with_npu(NPUGraph=lambda library: partial(_OneUpdateForAll, library.stream)),
     )
     yield trap(
         "NoAutoDispatch",
         STALE,
         "The capture does not allow updates.",
-        _with_npu(graph=lambda _: lambda graph, **__: graph.capturing()),
+        with_npu(graph=lambda _: lambda graph, **__: graph.capturing()),
     )
     yield trap(
         "UpdateDuringReplay",
         STALE,
         "An update does not wait for the last replay.",
-        _with_npu(Event=lambda _: partial(SimpleNamespace, record=int, synchronize=int)),
+        with_npu(Event=lambda _: partial(SimpleNamespace, record=int, synchronize=int)),
     )
     yield trap(
         "PaddingSharesASlot",
         PADDING,
         "All padding rows store their keys in one slot.",
-        _changing("npu_scatter_pa_kv_cache", "slot_mapping", lambda slots: slots.where(slots // 128 != 1, 128)),
+        changing("npu_scatter_pa_kv_cache", "slot_mapping", lambda slots: slots.where(slots // 128 != 1, 128)),
     )
 
 

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from trueup.detection.kinds import BIASED, DISAGREE, DROPPED, PADDING, PHASE, PREFIX, SNAPSHOT, SPLIT, STALE, TREE
 from trueup.engine_faults import EngineFault, wrap
-from trueup.engine_faults.ascend import updating, without_drafts
+from trueup.engine_faults.miscalling import updating, without_drafts
 from trueup.results import Result
 from trueup.speculating import Trial
 from trueup.speculating.checking import check

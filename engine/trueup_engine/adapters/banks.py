@@ -13,6 +13,7 @@ from trueup_engine.errors import BadCheckpoint, BadOption
 from trueup_engine.groups import Share
 from trueup_engine.layers import Linear
 from trueup_engine.ops.low_rank import Bank
+from trueup_engine.powers import power_of_two
 from trueup_engine.rank import Rank
 from trueup_engine.updates.walking import members
 
@@ -39,7 +40,7 @@ def check(rank: Rank, adapter: Adapter) -> set[str]:
 
 def install(rank: Rank, adapter: Adapter, slot: int) -> None:
     """In place if there is room. Otherwise the banks grow, and the graphs are captured anew."""
-    capacity = max(rank.runner.adapter_slots, _power_of_two(slot + 1))
+    capacity = max(rank.runner.adapter_slots, power_of_two(slot + 1))
     projections = [(linear, view, [*_modules(linear, adapter).values()]) for linear, view in _projections(rank)]
     try:
         banks = [_with_room(rank, *each, capacity) for each in projections]
@@ -55,10 +56,6 @@ def install(rank: Rank, adapter: Adapter, slot: int) -> None:
     rank.runner.adapter_slots = capacity
     if moved and rank.replay:
         rank.replay.forget()
-
-
-def _power_of_two(at_least: int) -> int:
-    return 1 << (at_least - 1).bit_length()
 
 
 def _projections(rank: Rank) -> Iterator[tuple[Linear, int]]:
@@ -80,7 +77,7 @@ def _with_room(rank: Rank, linear: Linear, view: int, modules: list[Module], cap
     sizes = [len(factors.down) for _, factors in modules if factors] + ([old.up.shape[2]] if old else [])
     if not sizes:
         return None
-    size = max(_LEAST_RANK, _power_of_two(max(sizes)))
+    size = power_of_two(max(sizes), _LEAST_RANK)
     if old and (len(old.up), old.up.shape[2]) == (capacity, size):
         return old
     widths = tuple(sum(map(len, shares)) for shares, _ in modules)

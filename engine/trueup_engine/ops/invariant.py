@@ -12,6 +12,7 @@ from torch.nn import functional
 
 from trueup_engine.ops import portable
 from trueup_engine.ops.packing import PackedWeight
+from trueup_engine.powers import power_of_two
 
 _CPU_ROWS, _DEVICE_ROWS = 16, 128  # of every product that the library is asked for
 _ALIGNMENT = 32  # elements; MKL sums a row in an order that depends on its address
@@ -20,7 +21,7 @@ _ALIGNMENT = 32  # elements; MKL sums a row in an order that depends on its addr
 def rmsnorm(x: Tensor, weight: Tensor, eps: float, residual: Tensor | None = None) -> Tensor | tuple[Tensor, Tensor]:
     total = x if residual is None else x + residual
     wide, width = total.float(), x.shape[-1]
-    squares = functional.pad(wide * wide, (0, (1 << (width - 1).bit_length()) - width))
+    squares = functional.pad(wide * wide, (0, power_of_two(width) - width))
     while squares.shape[-1] > 1:
         squares = torch.add(*squares.chunk(2, -1))
     out = (wide / (squares / width + eps).sqrt() * weight).to(x.dtype)

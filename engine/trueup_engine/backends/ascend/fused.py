@@ -17,6 +17,7 @@ from trueup_engine.backends.ascend.requests import Requests
 from trueup_engine.backends.base import AttentionSpec, Buffers, Ragged
 from trueup_engine.backends.visibility import enumerate_runs
 from trueup_engine.graphs import HostArguments
+from trueup_engine.powers import power_of_two
 
 MASK_SIDE = 2048  # of the causal template, whatever the lengths
 MOST_REQUESTS = 4096
@@ -123,7 +124,7 @@ class AscendBackend(AscendBase):
         """The op's keywords that are the same in every step."""
         options = {
             "input_layout": layout_for(spec),
-            "num_query_heads": 1 << (spec.q_heads - 1).bit_length() if is_latent(spec) else spec.q_heads,
+            "num_query_heads": power_of_two(spec.q_heads) if is_latent(spec) else spec.q_heads,
             "num_key_value_heads": spec.kv_heads,
             "softmax_scale": spec.scale,
             "block_size": spec.page_size,

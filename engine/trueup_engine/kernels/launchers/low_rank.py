@@ -7,6 +7,7 @@ from torch import Tensor
 
 from trueup_engine.kernels import interpreter, launch_options, load
 from trueup_engine.ops.low_rank import Bank, Tiles
+from trueup_engine.powers import power_of_two
 
 _LEAST = 16  # of each side of a product
 _TILE_BYTES = 1 << 14  # of an operand, or of the outputs that a program adds to
@@ -17,10 +18,10 @@ def add_low_rank(x: Tensor, out: Tensor, bank: Bank, tiles: Tiles) -> None:
     (count, height), (_, modules, rank, inputs) = tiles.rows.shape, bank.down.shape
     if not count:
         return
-    kernels, rows = load("low_rank", x.device), max(_LEAST, 1 << (height - 1).bit_length())
+    kernels, rows = load("low_rank", x.device), power_of_two(height, _LEAST)
     x = x if x.stride(1) == 1 else x.contiguous()
     side = max(_LEAST, _TILE_BYTES // x.itemsize // max(rows, rank))
-    depth = min(side, max(_LEAST, 1 << (inputs - 1).bit_length()))
+    depth = min(side, power_of_two(inputs, _LEAST))
     blocks = -(-inputs // depth)
     steps = -(-blocks // max(1, _MOST_PARTS // (rows * rank)))
     splits, columns = -(-blocks // steps), 512 if interpreter.is_on() else min(side, 256)

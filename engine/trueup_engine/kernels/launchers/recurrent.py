@@ -15,14 +15,11 @@ from torch import Tensor
 from trueup_engine import kernels
 from trueup_engine.kernels import interpreter
 from trueup_engine.ops import recurrent as portable
+from trueup_engine.powers import power_of_two
 
 WIDEST_HEAD = 256  # a program holds rows of the state in registers
 _WIDEST_NORM = 1 << 15
 _INTERPRETED_TILE = 1 << 17  # the interpreter's time goes by programs, whatever their size
-
-
-def _block(size: int, least: int = 1) -> int:
-    return max(least, 1 << (size - 1).bit_length())
 
 
 def _packed_rows(x: Tensor) -> Tensor:
@@ -31,7 +28,7 @@ def _packed_rows(x: Tensor) -> Tensor:
 
 
 def _request_options(q_lens: Tensor) -> dict[str, Any]:
-    return {"REQUESTS": _block(len(q_lens), 256), **kernels.launch_options(q_lens.device)}
+    return {"REQUESTS": power_of_two(len(q_lens), 256), **kernels.launch_options(q_lens.device)}
 
 
 def _most_chunks(tokens: int, requests: int, chunk: int) -> int:
@@ -51,11 +48,12 @@ def causal_conv(
     """`weight` is copied unless it is stored tap by tap."""
     kernel, out, x = kernels.load("recurrent", x.device).causal_conv, x.new_empty(x.shape), _packed_rows(x)
     channels, taps = weight.shape
-    chunk = 1 if single_tokens else _block(taps, 64 if interpreter.is_on() else 32)
-    block = min(_block(channels), _INTERPRETED_TILE // chunk) if interpreter.is_on() else 512 if single_tokens else 128
+    chunk = 1 if single_tokens else power_of_two(taps, 64 if interpreter.is_on() else 32)
+    on_a_gpu = 512 if single_tokens else 128
+    block = min(power_of_two(channels), _INTERPRETED_TILE // chunk) if interpreter.is_on() else on_a_gpu
     kernel[_most_chunks(len(x), len(q_lens), chunk), -(-channels // block)](
         x, weight.T.contiguous(), bias, state, out, q_lens, read_slots, write_slots, x.stride(0), len(q_lens), channels,
-        TAPS=taps, KEPT=_block(taps - 1), CHUNK=chunk, BLOCK=block, **_request_options(q_lens),
+        TAPS=taps, KEPT=power_of_two(taps - 1), CHUNK=chunk, BLOCK=block, **_request_options(q_lens),
     )  # fmt: skip
     return out
 
@@ -68,8 +66,8 @@ def gated_norm(
     if width > _WIDEST_NORM:
         return portable.gated_norm(x, gate, weight, eps, activation, gate_first)
     kernel, out = kernels.load("recurrent", x.device).gated_norm, x.new_empty(x.shape)
-    x, gate, block, rows = _packed_rows(x), _packed_rows(gate), _block(width), tokens * groups
-    each = max(1, min(_INTERPRETED_TILE // block, _block(rows)) if interpreter.is_on() else 1024 // block)
+    x, gate, block, rows = _packed_rows(x), _packed_rows(gate), power_of_two(width), tokens * groups
+    each = max(1, min(_INTERPRETED_TILE // block, power_of_two(rows)) if interpreter.is_on() else 1024 // block)
     kernel[(-(-rows // each),)](
         x, gate, weight.contiguous(), out, x.stride(0), gate.stride(0), rows, groups, width, float(eps),
         SILU=activation == "silu", GATE_FIRST=bool(gate_first), BLOCK=block, ROWS=each,
@@ -85,20 +83,24 @@ def _roomy(device: torch.device) -> bool:
 
 
 def _step_tile(heads: int, dk: int, dv: int) -> dict[str, int]:
-    bk = _block(dk)
+    bk = power_of_two(dk)
     if interpreter.is_on():
-        return {"BH": min(_block(heads), max(1, _INTERPRETED_TILE // bk // _block(dv))), "BK": bk, "BV": _block(dv)}
+        return {
+            "BH": min(power_of_two(heads), max(1, _INTERPRETED_TILE // bk // power_of_two(dv))),
+            "BK": bk,
+            "BV": power_of_two(dv),
+        }
     return {"BH": 1, "BK": bk, "BV": 8, "num_warps": 1}
 
 
 def _operand_width(size: int, dtype: torch.dtype) -> int:
     """Triton 3.6's ptxas builds a wrong descriptor when a narrow operand takes a wide one's place in shared memory."""
-    return _block(size, 16 if interpreter.is_on() or dtype == torch.float32 else 64)
+    return power_of_two(size, 16 if interpreter.is_on() or dtype == torch.float32 else 64)
 
 
 def _chunk_tile(op: str, dk: int, v: Tensor) -> dict[str, int]:
     """Tuned on an H100."""
-    bk, bv = _operand_width(dk, v.dtype), _block(v.shape[2], 16)
+    bk, bv = _operand_width(dk, v.dtype), power_of_two(v.shape[2], 16)
     if interpreter.is_on():
         return {"CHUNK": 64, "BK": bk, "BV": bv}
     if v.dtype == torch.float32:  # without tensor cores
