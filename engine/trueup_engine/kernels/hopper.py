@@ -5,6 +5,9 @@
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
+from triton.experimental.gluon.language.nvidia.hopper import tma
+
+load_box = getattr(tma, "async_load", tma.async_copy_global_to_shared)  # renamed after Triton 3.6
 
 
 @gluon.constexpr_function
