@@ -1,9 +1,13 @@
 """Cleaning up that also happens when this process is killed."""
 
 import atexit
+import os
 import shutil
+import signal
 import subprocess
 import tempfile
+import threading
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -38,6 +42,17 @@ def scratch_folder() -> Iterator[Path]:
 def remove_after_exit(folder: str) -> None:
     """Only then is no thread left that could write to it again."""
     atexit.register(_cleaner("rm", "-rf", folder).poll)  # keeps its pipe open until then
+
+
+def end_with_parent(number: int = signal.SIGKILL) -> None:
+    """For a library's worker, which would go on with its job. This process gets the signal once its parent has gone."""
+
+    def watch(parent: int) -> None:
+        while os.getppid() == parent:
+            time.sleep(0.2)
+        os.kill(os.getpid(), number)
+
+    threading.Thread(target=watch, args=(os.getppid(),), daemon=True).start()
 
 
 @cache

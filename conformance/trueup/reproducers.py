@@ -2,7 +2,6 @@
 
 import ast
 import hashlib
-import inspect
 import pkgutil
 import pprint
 import shlex
@@ -15,9 +14,10 @@ from types import MappingProxyType
 from typing import Any, NoReturn
 
 from trueup.errors import CannotRun
-from trueup.files import write_atomically
+from trueup.files import at_home, write_atomically
 from trueup.results import Finding
 from trueup.stopping import as_command
+from trueup.typed import require_arguments
 
 VERSION = 1
 # By kind. Each takes the stored data as keywords, and `in_process`, prints what happens and returns the exit status.
@@ -67,7 +67,7 @@ def with_reproducer(
 def write_reproducer(folder: Path, kind: str, data: dict[str, Any], summary: str) -> Path:
     """`data` holds only literals. The same failure always gets the same file."""
     literal = pprint.pformat({"version": VERSION, "kind": kind, **data}, width=200, sort_dicts=False)
-    path = (folder / f"{kind}_{hashlib.sha256(ascii(literal).encode()).hexdigest()[:10]}.py").resolve()
+    path = (at_home(folder) / f"{kind}_{hashlib.sha256(ascii(literal).encode()).hexdigest()[:10]}.py").resolve()
     printable = "".join(character if character.isprintable() else " " for character in summary)
     comment = textwrap.fill(printable, 100, initial_indent="# ", subsequent_indent="# ")
     write_atomically(path, _SCRIPT.format(summary=comment, data=literal.replace("\n", "\n" + " " * len("FAILURE = "))))
@@ -82,7 +82,9 @@ def read_reproducer(path: Path) -> dict[str, Any]:
             if isinstance(statement, ast.Assign) and ast.unparse(statement.targets[0]) == "FAILURE"
         )
         return dict(data)
-    except (SyntaxError, ValueError, TypeError, RecursionError, MemoryError):
+    except SyntaxError as error:
+        raise CannotRun(f"{path} is not a trueup reproducer: {error.msg} in line {error.lineno}") from None
+    except (ValueError, TypeError, RecursionError, MemoryError):
         raise CannotRun(f"{path} is not a trueup reproducer: it has no FAILURE = {{...}}") from None
 
 
@@ -92,10 +94,7 @@ def replay(failure: dict[str, Any], *, in_process: bool = False) -> int:
     if version != VERSION or str(kind) not in _REPLAYERS:
         raise CannotRun(f"this trueup cannot read a reproducer of format {version!r} and kind {kind!r}; is it newer?")
     replayer = pkgutil.resolve_name(_REPLAYERS[str(kind)])
-    try:
-        inspect.signature(replayer).bind(**data, in_process=in_process)
-    except TypeError as error:
-        raise CannotRun(f"the reproducer's FAILURE is damaged: {error}") from None
+    require_arguments(replayer, data | {"in_process": in_process}, "the reproducer's FAILURE is damaged")
     return replayer(**data, in_process=in_process)
 
 

@@ -10,7 +10,6 @@ import argparse
 import json
 import os
 import random
-import tempfile
 import time
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -23,6 +22,7 @@ from generation import SHAPES, SMOL, Workload, gpu_workloads, random_prompts, wr
 from safetensors import safe_open
 from safetensors.torch import save_file
 
+from trueup.leftovers import scratch_folder
 from trueup_engine import Engine, SamplingParams
 
 MOST_ERROR = 0.25  # relative to what the adapters change; the suite `adapters` is the sharp check
@@ -117,15 +117,15 @@ def main() -> None:
     given = parser.parse_args()
     if given.device == "gpu":
         require_cuda(parser)
-    with refusals(parser), tempfile.TemporaryDirectory() as name:
+    with refusals(parser), scratch_folder() as folder:
         if given.device == "cpu":
             prompts = {count: random_prompts(random.Random(0), [32] * count) for count in given.requests}
             workloads = {f"batch of {count}": (own, [32] * count, 0.0) for count, own in prompts.items()}
-            measure(SMOL, Path(name), workloads, given, device="cpu")
+            measure(SMOL, folder, workloads, given, device="cpu")
         else:
-            write_qwen3_shape(Path(name), SHAPES[given.shape])
+            write_qwen3_shape(folder, SHAPES[given.shape])
             workloads = {key: each for count in given.requests for key, each in gpu_workloads(count).items()}
-            measure(name, Path(name), workloads, given, device="cuda", dtype="bf16")
+            measure(str(folder), folder, workloads, given, device="cuda", dtype="bf16")
 
 
 if __name__ == "__main__":

@@ -7,11 +7,12 @@ side by side; they are timed one at a time. docs/reference/experts.md gives the 
 import json
 import multiprocessing
 import random
-import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor, as_completed
+from contextlib import contextmanager
 from functools import partial
 from importlib.util import find_spec
+from multiprocessing.managers import SyncManager
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -19,6 +20,7 @@ import torch
 from _common import command_line, positive
 from generation import MOST_ERROR, Tokens, random_prompts, timed, timed_engine
 
+from trueup.leftovers import end_with_parent, scratch_folder
 from trueup_engine import Engine
 
 SHAPES = {
@@ -81,7 +83,7 @@ def ours(trial: Trial) -> float:
     model, requests = random_model(trial, "eager"), len(trial.prompts)
     with torch.no_grad():
         right = model(torch.tensor(trial.prompts[:1], device=trial.device)).logits[0].float().cpu()
-    with tempfile.TemporaryDirectory() as folder:
+    with scratch_folder() as folder:
         model.save_pretrained(folder)
         del model
         torch.cuda.empty_cache()
@@ -93,9 +95,21 @@ def ours(trial: Trial) -> float:
             return best_rate(trial, partial(timed_engine, engine, (trial.prompts, [trial.outputs] * requests, 0.0)))
 
 
+@contextmanager
+def children_killed_if_interrupted() -> Iterator[None]:
+    """A pool would wait for them to finish."""
+    try:
+        yield
+    except KeyboardInterrupt:
+        for child in multiprocessing.active_children():
+            child.kill()
+        raise
+
+
 def compare(trial: Trial, peers: list[str]) -> dict[str, float]:
     rates = {}
-    with ProcessPoolExecutor(1 + len(peers), multiprocessing.get_context("spawn")) as pool:
+    pool = ProcessPoolExecutor(1 + len(peers), multiprocessing.get_context("spawn"), initializer=end_with_parent)
+    with pool, children_killed_if_interrupted():
         names = {pool.submit(ours, trial): OURS} | {pool.submit(theirs, trial, peer): peer for peer in peers}
         for done in as_completed(names):
             if error := done.exception():
@@ -127,7 +141,9 @@ def main() -> None:
         prompts = [[token % config["vocab_size"] for token in prompt] for prompt in prompts]
     except (OSError, ValueError, TypeError, KeyError) as error:
         parser.error(f"{given.shape} is neither a known shape nor a model's config.json: {error!r}")
-    with multiprocessing.Manager() as manager:
+    manager = SyncManager()
+    manager.start(end_with_parent)
+    with manager:
         rates = compare(Trial(config, given.device, prompts, given.outputs, given.repeats, manager.Lock()), given.peers)
     if OURS not in rates:
         raise SystemExit(1)

@@ -10,7 +10,6 @@ import argparse
 import json
 import os
 import random
-import tempfile
 import time
 from collections.abc import Callable, Collection
 from concurrent.futures import ThreadPoolExecutor
@@ -23,6 +22,7 @@ import torch
 from attention import ceilings
 from safetensors.torch import save_file
 
+from trueup.leftovers import scratch_folder
 from trueup_engine import Engine, EngineError, SamplingParams
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -209,11 +209,11 @@ def time_engine(engine: Engine, workloads: dict[str, Workload], repeats: int) ->
 
 def gpu(repeats: int, shape: str, requests: int, **options: Any) -> None:
     workloads = gpu_workloads(requests)
-    with tempfile.TemporaryDirectory() as folder:
-        write_qwen3_shape(Path(folder), SHAPES[shape])
-        with start_engine(folder, workloads.values(), **options) as engine:
+    with scratch_folder() as folder:
+        write_qwen3_shape(folder, SHAPES[shape])
+        with start_engine(str(folder), workloads.values(), **options) as engine:
             time_engine(engine, workloads, repeats)
-        if peer := load_peer(folder, "cuda", torch.bfloat16):
+        if peer := load_peer(str(folder), "cuda", torch.bfloat16):
             prompts, [count], _ = workloads["1 request"]
             run_peer(peer, prompts, 2)
             print(f"1 request, transformers: {count / timed(partial(run_peer, peer, prompts, count))[0]:.0f} tok/s")

@@ -7,7 +7,6 @@ docs/reference/benchmarks.md gives the method.
 import argparse
 import os
 import random
-import tempfile
 import time
 from collections.abc import Callable
 from itertools import pairwise
@@ -19,6 +18,7 @@ from _common import command_line, positive, refusals
 from generation import MOST_ERROR, SHAPES, SMOL, random_prompts, write_qwen3_shape
 from torch import Tensor
 
+from trueup.leftovers import scratch_folder
 from trueup_engine import Engine
 
 TARGET = 0.5  # of the plain run's worst gap
@@ -94,10 +94,10 @@ def main() -> None:
     parser.add_argument("--layers", type=positive, nargs="+", default=[1, 4], help="in a slice")
     parser.add_argument("--repeats", type=positive, default=2)
     given = parser.parse_args()
-    with refusals(parser), tempfile.TemporaryDirectory() as folder:
+    with refusals(parser), scratch_folder() as folder:
         if given.device != "cpu":
-            write_qwen3_shape(Path(folder), SHAPES[given.shape])
-        compare(SMOL if given.device == "cpu" else folder, given)
+            write_qwen3_shape(folder, SHAPES[given.shape])
+        compare(SMOL if given.device == "cpu" else str(folder), given)
 
 
 if __name__ == "__main__":

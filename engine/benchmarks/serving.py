@@ -13,7 +13,6 @@ import random
 import statistics
 import subprocess
 import sys
-import tempfile
 import time
 from collections import Counter
 from collections.abc import Iterator
@@ -24,7 +23,7 @@ import aiohttp
 import orjson
 from prometheus_client.parser import text_string_to_metric_families
 
-from trueup.leftovers import if_killed
+from trueup.leftovers import if_killed, scratch_folder
 
 MOST_OVERHEAD = 0.10
 MOST_GROWTH = 0.02  # of resident memory, from the second quarter of a soak to the last
@@ -178,7 +177,7 @@ def main() -> None:
 
         # A pool small enough to fill early, and to force evictions and preemptions.
         flags = "--device", "cpu", "--pool-tokens", str(max(4096, 40 * arguments.clients))
-        with tempfile.TemporaryDirectory() as folder, server(str(write_tiny("qwen2", folder)), *flags) as url:
+        with scratch_folder() as folder, server(str(write_tiny("qwen2", folder)), *flags) as url:
             met = asyncio.run(soak(url, arguments.clients, arguments.seconds))
     print(f"{'met' if met else 'MISSED'}; load average {os.getloadavg()[0]:.1f}")
     sys.exit(not met)

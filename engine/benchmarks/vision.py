@@ -4,7 +4,6 @@ The tower has the published sizes and random weights. The decoder is one small l
 tower's. docs/reference/benchmarks.md gives the method.
 """
 
-import tempfile
 import time
 from collections.abc import Callable
 from functools import partial
@@ -15,6 +14,7 @@ from _common import command_line, positive, seconds
 from torch import Tensor
 from transformers import AutoConfig, AutoModelForImageTextToText
 
+from trueup.leftovers import scratch_folder
 from trueup_engine import Engine, Image, ImagePrompt
 from trueup_engine.parts.patches import Packing
 
@@ -80,7 +80,7 @@ def main() -> None:
         torch.manual_seed(0)
         with torch.device(given.device):
             model = AutoModelForImageTextToText.from_config(config, dtype=dtype, attn_implementation="sdpa").eval()
-        with tempfile.TemporaryDirectory() as folder:
+        with scratch_folder() as folder:
             model.save_pretrained(folder)
             engine = Engine(folder, given.device, dtype, backend=given.backend, pool_tokens=1 << 15)
         for sizes in given.images:

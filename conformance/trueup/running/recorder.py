@@ -1,6 +1,7 @@
 """The pytest hooks that turn the matrix into items, and their results into files, a summary and an exit status."""
 
 import re
+import signal
 from collections.abc import Generator, Iterator
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,7 @@ import pytest
 
 from trueup.bundled import bundled
 from trueup.errors import CannotRun
+from trueup.leftovers import end_with_parent
 from trueup.result_files import Journal, result_from_data
 from trueup.results import SINGLE_RANK, Result, run_status
 from trueup.running.jobs import Job, Settings
@@ -33,6 +35,9 @@ class Recorder:
         self.results: list[Result] = []
         self.journal: Journal | None = None
         self.in_charge = not hasattr(config, "workerinput") and not option.collectonly
+        self.stopped_early = False
+        if hasattr(config, "workerinput"):
+            end_with_parent(signal.SIGINT)  # as xdist itself would, five seconds later
 
     def begin(self) -> None:
         from trueup.environment import describe_environment
@@ -104,6 +109,7 @@ class Recorder:
     def finish(self, session: pytest.Session, exitstatus: int, others_passed: bool) -> int:
         """The exit status. Jobs that all skipped are no success, unless other tests passed beside them."""
         self.lab.close()
+        self.stopped_early = bool(exitstatus == pytest.ExitCode.INTERRUPTED or session.shouldfail or session.shouldstop)
         if not self.in_charge:
             return exitstatus
         if not self.shard:
@@ -111,7 +117,7 @@ class Recorder:
         if self.journal:
             codes = pytest.ExitCode
             finished = exitstatus in (codes.OK, codes.TESTS_FAILED, codes.NO_TESTS_COLLECTED)
-            return self._write(complete=finished and not (session.shouldfail or session.shouldstop))
+            return self._write(complete=finished and not self.stopped_early)
         if self.results and exitstatus == 0 and (self.required or not others_passed):
             return run_status(self.results)
         return exitstatus
@@ -144,7 +150,9 @@ class Recorder:
                 print_summary(console, self.results)
             terminalreporter.section("trueup")
             terminalreporter.write(summary.get())
-        elif self.journal:
+        if self.stopped_early:
+            terminalreporter.line("The run stopped early: the other items were not checked.", red=True)
+        elif self.journal and not self.results:
             terminalreporter.line("Nothing was checked: no item matches the selection.", red=True)
         if self.journal and self.out:
             terminalreporter.line(f"results.json, report.html, junit.xml and report.md are in {self.out}")
@@ -157,7 +165,7 @@ def _job_of(item: pytest.Item) -> Job | None:
 def _parse_shard(text: str | None) -> tuple[int, int] | None:
     if text is None:
         return None
-    match = re.fullmatch(r"\s*(\d+)\s*/\s*(\d+)\s*", text)
+    match = re.fullmatch(r"\s*(\d{1,5})\s*/\s*(\d{1,5})\s*", text)
     if not match or not 1 <= int(match[1]) <= int(match[2]):
         raise CannotRun(f"bad shard {text!r}: write i/n with i from 1 to n, as in 2/4")
     return int(match[1]), int(match[2])
