@@ -42,6 +42,17 @@ def command(*arguments):
     return subprocess.run([sys.executable, *arguments], capture_output=True, text=True, check=False)
 
 
+def test_caches_taken_heads_first_are_named_once():
+    target = kernel(
+        """
+        k_cache, v_cache = k_cache.transpose(1, 2), v_cache.transpose(1, 2)
+        return Float32Eager(q, k_cache, v_cache, page_table, q_lens, kv_lens, scale)
+        """
+    )
+    [finding] = check(target).findings
+    assert finding.summary.startswith("The function takes the caches as [pages, kv_heads, page_size, d], not")
+
+
 def test_verdicts_json_and_reproducer():
     good, bad = kernel("return right()", "gü te.py"), kernel("return right() * (1 + (len(q) > 2))")
     done = command("-m", "trueup", "check", good, bad, "--budget=1", "--dtype=BFloat16", "--json=out.json")

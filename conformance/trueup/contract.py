@@ -128,6 +128,10 @@ class Problem(ABC):
         """Why the outputs are wrong, in plain words, if that can be told. `call` runs the kernel on another problem."""
         return None
 
+    def misreading(self, precision: Precision, call: Callable[["Problem"], Outputs]) -> str | None:
+        """Another contract that the kernel turns out to keep. That explains a failure of any kind."""
+        return None
+
     def obstacle(self, device: str, call: Callable[[dict[str, Any]], object]) -> str | None:
         """Why this case cannot safely be given to the kernel, which `call` runs on arguments."""
         return None

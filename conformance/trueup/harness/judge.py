@@ -45,7 +45,10 @@ class Judge:
             outcome = Outcome("fail", breach.kind, f"the kernel {breach}", breach.detail)
         except (MemoryError, torch.OutOfMemoryError):
             outcome = Outcome("declined", message="out of memory")
-        if self.kernel.device != "cpu" and outcome.kind != "exception":
+        poisoned = self.kernel.device != "cpu" and outcome.kind == "exception"  # a device error sticks to its process
+        if trial.explain and outcome.verdict == "fail" and not poisoned:
+            outcome = replace(outcome, diagnosis=_misreading(self.kernel, trial) or outcome.diagnosis)
+        if self.kernel.device != "cpu" and not poisoned:
             _release_large_pools()
         return replace(outcome, emulated=self.kernel.emulated)
 
@@ -56,6 +59,13 @@ def _bounded() -> AbstractContextManager[list[Stray]]:
     from trueup.harness.bounds import bounded
 
     return bounded()
+
+
+def _misreading(kernel: Kernel, trial: Trial) -> str | None:
+    precision = kernel.precision | trial.assumed
+    with suppress(Declined, Breach), _bounded():
+        return kernel.operation.problem(trial.case).misreading(precision, lambda each: kernel.outputs(each, precision))
+    return None
 
 
 def _release_large_pools() -> None:

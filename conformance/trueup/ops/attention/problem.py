@@ -184,6 +184,11 @@ class AttentionProblem(PooledProblem):
 
         return diagnose(self, outputs, precision, call)
 
+    def misreading(self, precision: Precision, call: Callable[[Problem], Outputs]) -> str | None:
+        from trueup.ops.attention.layouts import expected_layout
+
+        return expected_layout(self.case, precision, call)
+
 
 def _stacked(sequences: Iterable[Sequence]) -> Iterator[tuple[list[int], Sequence]]:
     """Short sequences of one shape as the heads of a single one, since each call of the reference has a fixed cost."""
