@@ -1,3 +1,4 @@
+import gc
 from pathlib import Path
 from typing import Annotated
 
@@ -31,7 +32,11 @@ def command(
     if strict and not baseline:
         raise CannotRun("--strict judges changes, so it needs a --baseline")
     require_writable(out)
-    report, merged = Report(read(runs), read(baseline) if baseline else None, strict=strict), out / RESULTS
+    gc.disable()  # records hold no cycles, and looking for them takes a third of the time
+    try:
+        report, merged = Report(read(runs), read(baseline) if baseline else None, strict=strict), out / RESULTS
+    finally:
+        gc.enable()
     if merged.exists():
         if any(merged.samefile(results_file(path)) for path in (*runs, *(baseline or ()))):
             raise CannotRun(f"{merged} is an input, and would be overwritten; choose another folder with --out")
