@@ -5,6 +5,7 @@ import pytest
 from trueup.changes import Trial
 from trueup.changes.checking import check
 from trueup.engine_faults import changes
+from trueup.errors import CannotRun
 from trueup.reproducers import read_reproducer, replay
 from trueup.verifying.kept_ranks import KeptRanks
 from trueup_engine import Engine
@@ -29,3 +30,6 @@ def test_a_reproducer_fails_until_the_engine_is_mended(tmp_path, monkeypatch):
     assert replay(failure) == 1
     monkeypatch.setattr(changes, "CacheKept", Engine)
     assert replay(failure) == 0
+    failure["trial"]["sede"] = 1
+    with pytest.raises(CannotRun, match=r"trial is damaged.*sede"):
+        replay(failure)

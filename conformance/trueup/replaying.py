@@ -13,6 +13,7 @@ from trueup.harness.worker import Worker
 from trueup.ops import load_operation
 from trueup.precision import parse_precision
 from trueup.results import Result, exit_status
+from trueup.typed import require_arguments
 
 
 def replay_kernel(
@@ -56,13 +57,18 @@ def replay_kernel(
     return {"pass": 0, "fail": 1}.get(outcome.verdict, 2)
 
 
-def rerun(check: Callable[[Any], Result], kind: type, trial: dict[str, Any], in_process: bool) -> int:
+def trial_replayer(check: Callable[[Any], Result], kind: type) -> Callable[..., int]:
     """For a suite's `check` and its kind of trial. The engine always runs in this process."""
-    prepare_process(trial["device"])
-    result = check(kind(**trial))
-    findings = (f"{each.summary}\n{each.detail}".rstrip() for each in result.findings)
-    print(*filter(None, (result.verdict.upper(), result.reason, *findings)))
-    return exit_status([result])
+
+    def replay(trial: dict[str, Any], in_process: bool) -> int:
+        require_arguments(kind, trial, "the reproducer's trial is damaged")
+        prepare_process((stored := kind(**trial)).device)
+        result = check(stored)
+        findings = (f"{each.summary}\n{each.detail}".rstrip() for each in result.findings)
+        print(*filter(None, (result.verdict.upper(), result.reason, *findings)))
+        return exit_status([result])
+
+    return replay
 
 
 def arguments(case: str, device: str = "cpu") -> dict[str, Any]:

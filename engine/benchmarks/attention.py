@@ -1,6 +1,5 @@
 """Time paged attention on a GPU, beside whichever peers can be imported. docs/performance.md gives the method."""
 
-import argparse
 import statistics
 import time
 from collections.abc import Callable
@@ -9,6 +8,7 @@ from importlib import import_module
 
 import numpy as np
 import torch
+from _common import command_line, print_header, print_row, require_cuda
 from torch import Tensor
 
 from trueup_engine.backends import AttentionSpec, Backend, Buffers, Ragged, load_backend
@@ -261,14 +261,13 @@ def ceilings() -> tuple[float, float]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser("trueup bench attention", description=__doc__)
+    parser = command_line("attention", __doc__)
     tables = parser.add_mutually_exclusive_group()
     tables.add_argument("--other-shapes", action="store_true", help="time other head, group and page sizes")
     tables.add_argument("--shared-prefixes", action="store_true", help="time requests that share their first pages")
     parser.add_argument("--match", default="", help="only workloads with this text in their name")
     arguments = parser.parse_args()
-    if not torch.cuda.is_available():
-        parser.error("this benchmark needs a CUDA device")
+    require_cuda(parser)
     torch.manual_seed(0)
     bandwidth, rate = ceilings()
     print(f"{torch.cuda.get_device_name()}: copy {bandwidth / 1e3:.0f} GB/s, bf16 product {rate / 1e6:.0f} TFLOP/s\n")
@@ -276,8 +275,7 @@ def main() -> None:
     others = [sglang, fa3, cascade if arguments.shared_prefixes else deterministic]
     if loads is HEADLINE:  # elsewhere it would compile a module for each shape
         others.insert(2, flashinfer)
-    titles = ["Workload", "trueup, µs", "Share of limit", *(f"{TITLES[other]}, µs" for other in others)]
-    print(f"| {' | '.join(titles)} |\n{'|---' * len(titles)}|")
+    print_header("Workload", "trueup, µs", "Share of limit", *(f"{TITLES[other]}, µs" for other in others))
     ratios: dict[str, list[float]] = {}
     for load in loads:
         if arguments.match not in load.name:
@@ -295,7 +293,7 @@ def main() -> None:
                 cells.append(f"{max(load.bytes() / bandwidth, load.flops() / rate) / took:.0%}")
             else:
                 ratios.setdefault(prepare.__name__, []).append(took / own)
-        print(f"| {' | '.join([load.name, *cells])} |", flush=True)
+        print_row(load.name, *cells)
     for peer, values in ratios.items():
         print(f"\n{statistics.geometric_mean(values):.2f}x the speed of {peer} (geometric mean)")
 

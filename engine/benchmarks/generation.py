@@ -6,7 +6,6 @@ gpu    the shape of Qwen3-0.6B or Qwen3-8B, with random bf16 weights
 transformers' generate is timed too, if it is installed. docs/performance.md gives the method.
 """
 
-import argparse
 import json
 import os
 import random
@@ -19,11 +18,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from _common import command_line, positive, refusals, require_cuda
 from attention import ceilings
 from safetensors.torch import save_file
 
 from trueup.leftovers import scratch_folder
-from trueup_engine import Engine, EngineError, SamplingParams
+from trueup_engine import Engine, SamplingParams
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 QWEN3_SHAPE = {
@@ -220,30 +220,24 @@ def gpu(repeats: int, shape: str, requests: int, **options: Any) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        "trueup bench generation", description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
+    parser = command_line("generation", __doc__)
     parser.add_argument("device", choices=["cpu", "gpu"])
-    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--repeats", type=positive, default=3)
     parser.add_argument("--deterministic", action="store_true", help="in the engine's deterministic mode")
     parser.add_argument("--kv-dtype", help="for gpu")
     parser.add_argument("--shape", type=str.lower, choices=list(SHAPES), default="0.6b", help="for gpu")
-    parser.add_argument("--requests", type=int, default=256, help="for gpu: the size of the batch")
+    parser.add_argument("--requests", type=positive, default=256, help="for gpu: the size of the batch")
     parser.add_argument("--cpu-time", action="store_true", help="for cpu: on a busy machine, with OMP_NUM_THREADS=1")
     arguments = parser.parse_args()
-    if min(arguments.repeats, arguments.requests) < 1:
-        parser.error("--repeats and --requests must be at least 1")
-    if arguments.device == "gpu" and not torch.cuda.is_available():
-        parser.error("this benchmark needs a CUDA device")
-    try:
+    if arguments.device == "gpu":
+        require_cuda(parser)
+    with refusals(parser):
         if arguments.device == "cpu":
             clock = time.process_time if arguments.cpu_time else time.perf_counter
             cpu(arguments.repeats, clock, arguments.deterministic)
         else:
             options = {"kv_dtype": arguments.kv_dtype, "deterministic": arguments.deterministic}
             gpu(arguments.repeats, arguments.shape, arguments.requests, **options)
-    except (EngineError, torch.OutOfMemoryError) as error:
-        parser.error(str(error))
 
 
 if __name__ == "__main__":

@@ -17,7 +17,7 @@ from trueup.invariance import Setup
 from trueup.invariance.rig import Rig
 from trueup.layouts.strategy import why_not
 from trueup.leftovers import scratch_folder
-from trueup.replaying import rerun
+from trueup.replaying import trial_replayer
 from trueup.reproducers import with_reproducer
 from trueup.results import Record, Result
 from trueup.tiny import write_tiny
@@ -52,7 +52,7 @@ def check(trial: Trial, failures: Path | None = None, ranks: KeptRanks | None = 
     return result
 
 
-replay_trial = partial(rerun, check, Trial)
+replay_trial = trial_replayer(check, Trial)
 
 
 def _start(trial: Trial, rig: Rig, weights: Path, ranks: KeptRanks | None) -> Engine:

@@ -17,7 +17,7 @@ from trueup.determinism import SUITE, Trial
 from trueup.determinism.ways import WAYS, Scene, Way, alone
 from trueup.errors import Unavailable
 from trueup.leftovers import scratch_folder
-from trueup.replaying import rerun
+from trueup.replaying import trial_replayer
 from trueup.reproducers import with_reproducer
 from trueup.results import Record, Result
 from trueup.tiny import write_tiny
@@ -64,7 +64,7 @@ def check(trial: Trial, failures: Path | None = None, backend: Backend | None = 
     return result
 
 
-replay_trial = partial(rerun, check, Trial)
+replay_trial = trial_replayer(check, Trial)
 
 
 def _start(folder: Path, trial: Trial, backend: Backend, **options: Any) -> Engine:

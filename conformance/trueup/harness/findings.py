@@ -1,13 +1,14 @@
 """Words a failure for its reader, and writes the script that reproduces it."""
 
 import shlex
+from dataclasses import replace
 from pathlib import Path
 
 from trueup.case_ids import case_id
 from trueup.harness.shrinking import Failure
 from trueup.harness.subject import Subject
 from trueup.precision import DECLARABLE
-from trueup.reproducers import write_reproducer
+from trueup.reproducers import with_reproducer
 from trueup.results import Finding
 
 _REFUSALS = tuple(
@@ -44,19 +45,9 @@ def make_finding(subject: Subject, failure: Failure, folder: Path) -> Finding:
         "history": [case_id(earlier) for earlier in failure.history],
         "case": case,
     }
-    try:
-        path, detail = str(write_reproducer(folder, "kernel", stored, summary + ".")), outcome.detail
-    except OSError as error:  # the finding matters more than its script
-        path, detail = "", f"{outcome.detail}\nThe reproducer could not be written: {error}".strip()
     device = "" if subject.device == "cpu" else f" --device {subject.device}"
     declared = f" --precision {','.join(sorted(subject.precision))}" if subject.precision else ""
-    by_id = f"{shlex.quote(f'{subject.target}::{case}')}{device}{declared}"
-    return Finding(
-        summary=summary + ".",
-        kind=outcome.kind,
-        case=case,
-        reproducer=path,
-        replay=f"trueup replay {shlex.quote(path) if failure.history and path else by_id}",
-        detail=detail,
-        picture=outcome.picture,
-    )
+    by_id = f"trueup replay {shlex.quote(f'{subject.target}::{case}')}{device}{declared}"
+    finding = Finding(summary + ".", outcome.kind, case, detail=outcome.detail, picture=outcome.picture)
+    [finding] = with_reproducer([finding], folder, "kernel", stored, "" if failure.history else by_id)
+    return replace(finding, replay=finding.replay or by_id)

@@ -2,14 +2,13 @@
 
 from collections.abc import Callable
 from dataclasses import asdict
-from functools import partial
 from pathlib import Path
 from types import MappingProxyType
 
 from trueup.errors import CannotRun, Unavailable
 from trueup.harness.kernel import Declined
 from trueup.leftovers import scratch_folder
-from trueup.replaying import rerun
+from trueup.replaying import trial_replayer
 from trueup.reproducers import with_reproducer
 from trueup.results import Finding, Result
 from trueup.speculating import SUITE, Trial, distribution, greedy
@@ -42,4 +41,4 @@ def check(trial: Trial, failures: Path | None = None, make_engine: Callable[...,
     return result
 
 
-replay_trial = partial(rerun, check, Trial)
+replay_trial = trial_replayer(check, Trial)
