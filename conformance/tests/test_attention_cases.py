@@ -65,7 +65,7 @@ def test_only_named_options_are_tested():
 
 def test_the_seed_decides_the_random_cases():
     first, again, other = (sample(OPERATION.strategy(EVERYTHING), seed) for seed in (1, 1, 2))
-    assert first == again
+    assert first == again and sample(OPERATION.strategy(EVERYTHING), 1, most=7) == first[:7]
     assert len(set(first) - set(other)) > 80
 
 

@@ -2,6 +2,7 @@
 
 import zlib
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 from itertools import count
 from typing import TypeVar
@@ -16,7 +17,12 @@ BATCH = 100
 WARM_UP = 10  # Hypothesis begins every run with the same few simplest examples
 
 
-def sample(strategy: SearchStrategy[T], batch_seed: int) -> list[T]:
+class _Enough(BaseException):
+    """Hypothesis would take an `Exception` for a failure."""
+
+
+def sample(strategy: SearchStrategy[T], batch_seed: int, most: int = BATCH) -> list[T]:
+    """The first `most` of a batch. A smaller `max_examples` would draw other examples."""
     drawn: list[T] = []
 
     @seed(batch_seed)
@@ -32,13 +38,19 @@ def sample(strategy: SearchStrategy[T], batch_seed: int) -> list[T]:
     @given(strategy)
     def collect(example: T) -> None:
         drawn.append(example)
+        if len(drawn) == WARM_UP + most:
+            raise _Enough
 
-    collect()
+    with suppress(_Enough):
+        collect()
     return drawn[WARM_UP:] or drawn
 
 
-def endless_cases(strategy: SearchStrategy[Case], run_seed: int) -> Iterator[Case]:
-    """Hypothesis often varies one field of an earlier example, so each case is given tensors of its own."""
+def endless_cases(strategy: SearchStrategy[Case], run_seed: int, most: int | None = None) -> Iterator[Case]:
+    """Hypothesis often varies one field of an earlier example, so each case is given tensors of its own.
+
+    A caller who takes at most so many may say so, and gets the same ones sooner.
+    """
     for batch in count():
-        for index, case in enumerate(sample(strategy, run_seed * 1_000_003 + batch)):
+        for index, case in enumerate(sample(strategy, run_seed * 1_000_003 + batch, most or BATCH)):
             yield replace(case, seed=zlib.crc32(f"{run_seed}/{batch}/{index}".encode()) % 2**24)

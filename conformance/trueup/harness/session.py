@@ -58,16 +58,16 @@ class Session:
             groups.setdefault(group, []).append(case)
         return groups
 
-    def random_cases(self, seed: int) -> Iterator[Case]:
+    def random_cases(self, seed: int, most: int | None = None) -> Iterator[Case]:
         """Once one of them was declined in every shape, the rest leave out the options that the kernel declines."""
         from trueup.harness.sampling import endless_cases
 
-        for case in endless_cases(self.operation.strategy(self.scope), seed):
+        for case in endless_cases(self.operation.strategy(self.scope), seed, most):
             yield case
             if case in self._unjudged:
                 break
         taken = frozenset(name for name in self.scope.parameters if not self._declines(name))
-        yield from endless_cases(self.operation.strategy(replace(self.scope, parameters=taken)), seed)
+        yield from endless_cases(self.operation.strategy(replace(self.scope, parameters=taken)), seed, most)
 
     def _declines(self, parameter: str) -> bool:
         """Judging by the first edge case with only this option, and by its stand-ins."""

@@ -67,7 +67,8 @@ def run_kernel_job(lab: Lab, job: Job, subject: Subject, result: Result) -> None
         for case in session.edge_cases(dtype).get(job.group, [])[: in_main if dtype == MAIN_DTYPE else in_others]
     ]
     if job.group == SEARCH and session.scope.dtypes:
-        cases = islice(session.random_cases(settings.seed << 32 | zlib.crc32(job.cell.dtype.encode())), random)
+        seed = settings.seed << 32 | zlib.crc32(job.cell.dtype.encode())
+        cases = islice(session.random_cases(seed, random), random)
     for case in cases:
         if not subject.is_backend:
             session.attempt_within(case, SLOWEST)
