@@ -5,19 +5,18 @@ import subprocess
 import sys
 import tempfile
 from dataclasses import replace
-from types import SimpleNamespace
 from unittest.mock import patch
 
 import numpy as np
 import torch
 import triton
-from triton.backends.compiler import GPUTarget
+from without_gpu import compile_in_place_of_launching
 
 import trueup_engine.kernels
 from trueup_engine.backends import AttentionSpec, Buffers, Ragged
 from trueup_engine.backends.flash import TritonBackend
 from trueup_engine.backends.tiling import Chip
-from trueup_engine.kernels import interpreter, matmul_tiles, ops, projections, row_blocks
+from trueup_engine.kernels import matmul_tiles, ops, projections, row_blocks
 
 BF16, FP16, FP32, E4M3 = torch.bfloat16, torch.float16, torch.float32, torch.float8_e4m3fn
 TUNED_FOR = triton.__version__.startswith("3.6.")
@@ -40,12 +39,7 @@ RARE = [
 RARE += [(replace(LATENT, **option), None) for option in ({"has_tree_mask": True}, {"softcap": 9.0})]
 
 
-def compiled_kernels(spec, capability):
-    """Everything that a mixed batch launches."""
-    kernels = []
-    triton.JITFunction.__getitem__ = lambda self, grid: (
-        lambda *args, **kwargs: kernels.append(self.run(*args, grid=grid, warmup=True, **kwargs))
-    )
+def launch_a_mixed_batch(spec, capability):
     backend, lens = TritonBackend(CHIPS[capability]), np.array([[1, 40], [9000, 9000]], np.int32)
     batch = Ragged(*lens, np.zeros((2, 600), np.int32), 41, np.ones((41, 40), bool) if spec.has_tree_mask else None)
     k, v = (torch.empty(2, 16, spec.kv_heads, width, dtype=spec.kv_dtype) for width in (spec.dk, spec.dv))
@@ -58,7 +52,6 @@ def compiled_kernels(spec, capability):
         backend.ops.cache_write(q[:, :8], q[:, 8:16], k, v, torch.arange(41), scale, scale)
         backend.ops.merge_states(out, lse, out, lse)
         launch_the_rest(q, k, v, scale)
-    return kernels
 
 
 def launch_the_rest(q, k_cache, v_cache, scale):
@@ -87,20 +80,17 @@ def spilled_bytes(kernel):
 
 
 def main(capability, layers):
-    interpreter.enable = lambda: None
     options = {"EARLY": capability >= 90, "launch_pdl": capability >= 90, "enable_fp_fusion": True}
     trueup_engine.kernels.launch_options = projections.launch_options = row_blocks.launch_options = lambda device: (
         options
     )
-    target = GPUTarget("cuda", capability, 32)
-    triton.runtime.driver.set_active(
-        SimpleNamespace(get_current_target=lambda: target, get_current_device=int, get_current_stream=int)
-    )
-    faults = []
+    kernels, faults = [], []
+    compile_in_place_of_launching(kernels.append, capability)
     for spec, may_spill in layers:
         if not CHIPS[capability].holds(spec):
             continue
-        kernels = compiled_kernels(spec, capability)
+        kernels.clear()
+        launch_a_mixed_batch(spec, capability)
         assert {"attend", "merge_splits"} <= {kernel.name for kernel in kernels}
         for kernel in kernels:
             shared, spilled = kernel.metadata.shared, spilled_bytes(kernel)

@@ -5,6 +5,7 @@ from functools import cache
 
 import torch
 
+from trueup_engine import powers
 from trueup_engine.backends.base import AttentionSpec
 
 
@@ -65,7 +66,7 @@ class Tiling:
 
 def power_of_two(at_least: int) -> int:
     """Tensor cores take no side shorter than 16."""
-    return max(16, 1 << (at_least - 1).bit_length())
+    return powers.power_of_two(at_least, 16)
 
 
 def _padded_width(width: int, part: int) -> int:

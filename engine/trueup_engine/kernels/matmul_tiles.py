@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import torch
 
-from trueup_engine.kernels.row_blocks import power_of_two
+from trueup_engine.powers import power_of_two
 
 SEGMENT = 256  # inputs that one warp of `few_rows` sums
 

@@ -11,8 +11,9 @@ from trueup_engine.discovery import gathered
 from trueup_engine.kernels import interpreter, load
 from trueup_engine.kernels.launchers.experts import ExpertProduct, invariant_router_logits
 from trueup_engine.kernels.projections import Projections
-from trueup_engine.kernels.row_blocks import dense, power_of_two, row_blocks
+from trueup_engine.kernels.row_blocks import dense, row_blocks
 from trueup_engine.ops import Ops, portable
+from trueup_engine.powers import power_of_two
 
 
 def _dense_rows(x: Tensor) -> Tensor:

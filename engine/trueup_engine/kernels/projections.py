@@ -9,8 +9,9 @@ from torch import Tensor
 
 from trueup_engine.kernels import interpreter, launch_options, load
 from trueup_engine.kernels.matmul_tiles import SEGMENT, beats_cublas, choose_tile, holding, is_held
-from trueup_engine.kernels.row_blocks import dense, power_of_two, row_blocks
+from trueup_engine.kernels.row_blocks import dense, row_blocks
 from trueup_engine.ops import portable
+from trueup_engine.powers import power_of_two
 
 _WIDEST_NORM, _WIDEST_MATVEC = 1 << 16, 1 << 14  # a row is held in registers
 _MATVEC_WEIGHTS, _MATVEC_PART = 1 << 13, 1 << 10  # of one program, and of one load of a row; tuned on an H100

@@ -6,10 +6,7 @@ import torch
 from torch import Tensor
 
 from trueup_engine.kernels import interpreter, launch_options
-
-
-def power_of_two(at_least: int) -> int:
-    return 1 << (at_least - 1).bit_length()
+from trueup_engine.powers import power_of_two
 
 
 def row_blocks(rows: int, width: int, device: torch.device, elements: int = 1 << 10) -> tuple[int, dict[str, Any]]:
