@@ -44,6 +44,14 @@ from trueup_engine.updates.upkeep import Upkeep
 _DEFAULTS = SamplingParams()
 
 
+class _Endings(deque[Update]):
+    """Lets all but a request's last update die within their step. Those that outlive it set off full collections."""
+
+    def append(self, update: Update) -> None:
+        if update.completion:
+            super().append(update)
+
+
 class Engine(Upkeep):
     """Serves one model. docs/reference/engine-api.md describes the arguments. Call it from one thread at a time."""
 
@@ -157,7 +165,7 @@ class Engine(Upkeep):
                 requests.append(self._request(prompt, each[index], changes))
             except BadRequest as error:
                 raise BadRequest(f"prompt {index}: {error}" if len(prompts) > 1 else str(error)) from None
-        with closing(self._follow(requests)) as updates:
+        with closing(self._follow(requests, _Endings())) as updates:
             done = {update.request_id: update.completion for update in updates if update.completion}
         return [done[request.id] for request in requests]
 
@@ -170,7 +178,7 @@ class Engine(Upkeep):
         self, prompt: Prompt, params: SamplingParams = _DEFAULTS, **changes: Any
     ) -> Generator[Update, None, None]:
         """One request's updates as they come. Closing the generator aborts the request."""
-        return self._follow([self._request(prompt, params, changes)])
+        return self._follow([self._request(prompt, params, changes)], deque())
 
     def tokenize(self, prompt: Prompt) -> list[int]:
         """The ids that `generate` would start from."""
@@ -279,9 +287,8 @@ class Engine(Upkeep):
     def _enqueue(self, request: Request, lane: int | None) -> None:
         (self.lanes if lane is None else self.lanes[lane]).add(request)
 
-    def _follow(self, requests: Sequence[Request]) -> Generator[Update, None, None]:
+    def _follow(self, requests: Sequence[Request], inbox: deque[Update]) -> Generator[Update, None, None]:
         """Run until these requests end. The updates of others wait in their own boxes."""
-        inbox: deque[Update] = deque()
         for request in requests:
             self._inboxes[request.id] = inbox
             self._enqueue(request, None)

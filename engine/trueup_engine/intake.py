@@ -105,6 +105,8 @@ class Intake:
 
     def _checked_ids(self, values: Sequence[Any], where: str) -> list[int]:
         vocab = self.spec.vocab_size
+        if set(map(type, values)) == {int} and 0 <= min(values) <= max(values) < vocab:
+            return list(values)
         values = [value if type(value) is int else _plain(value) for value in values]
         for index, value in enumerate(values):
             if type(value) is not int and (isinstance(value, bool) or not isinstance(value, Integral)):

@@ -39,7 +39,6 @@ BY_DTYPE = {
         Case("verify", "nemotron_h", "ngram", 3),
         Case("greedy", "deepseek_v32", "nextn", 2),
         Case("greedy", "qwen3_next", "eagle", 1),
-        Case("greedy", "qwen2", "ngram", 1),  # on a GPU, with a head start
         Case("distribution", "llama", "poor", 2),
     ),
     "bf16": (Case("greedy", "qwen2", "eagle3", 2),),
@@ -52,6 +51,7 @@ BY_LAYOUT = {
     "tp=2,dp=2,ep=2": Case("verify", "glm4_moe", "nextn", 2),
 }
 FOR_VENDORS = Case("greedy", "llama", "eagle3", 1)  # a chain needs no mask
+WITH_A_HEAD_START = Case("greedy", "qwen2", "ngram", 1)  # only a GPU replays graphs by default
 EMULATED_QUICKLY = frozenset({("triton", "bf16"), *((backend, "bf16") for backend in ASCEND)})
 
 
@@ -67,6 +67,8 @@ def _cases(cell: Cell, thorough: bool) -> Iterator[Case]:
             yield from (Case("verify", family, *how) for how in ((proposer, 3), ("ngram", 1)))
     if cell.target in ("torch", "triton"):
         yield from BY_DTYPE[cell.dtype] if single else filter(None, [BY_LAYOUT.get(cell.layout)])
+    if single and (cell.hardware, cell.target) == ("cuda", "triton") and cell.dtype in ("fp32", "fp8"):
+        yield WITH_A_HEAD_START
 
 
 def jobs(cells: Iterable[Cell], settings: Settings) -> Iterator[Job]:

@@ -72,7 +72,7 @@ class Speculator:
             if tokens is None:
                 return None
             if len(tokens) > least:
-                tokens = tokens[: cache.reserve(lease, min(len(tokens), most) + 1, 2) - 1]
+                tokens = tuple(tokens[: cache.reserve(lease, min(len(tokens), most) + 1, 2) - 1])
                 self._require_known(tokens)
                 rows -= len(tokens) - least
             else:
