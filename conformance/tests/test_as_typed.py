@@ -2,7 +2,9 @@
 
 import json
 import os
+import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -117,6 +119,7 @@ def test_a_tilde_that_the_shell_left(tmp_path, monkeypatch):
         (lambda: trueup.check("torch", seed=-1), "seed"),
         (lambda: trueup.verify("tiny:llama", tokens="40"), "tokens is '40'"),
         (lambda: replay({"version": 1, "kind": "model", "plan": {"model": "m", "dtyp": "bf16"}}), "dtyp"),
+        (lambda: replay({"version": 1, "kind": "kernel", "target": "torch", "case": 5}), "case is 5"),
         (lambda: write_servable("llama", Path("unmade"), overrides={"hidden_size": 10**9}), "at most"),
         (lambda: write_servable("llama", Path("unmade"), overrides={"num_hidden_layers": 10**9}), "at most"),
     ],
@@ -124,6 +127,15 @@ def test_a_tilde_that_the_shell_left(tmp_path, monkeypatch):
 def test_refusals(call, words):
     with pytest.raises(CannotRun, match=words):
         call()
+
+
+def test_a_script_needs_no_guard_and_may_name_a_kernel_as_pytest_would(tmp_path, monkeypatch):
+    (tmp_path / "mon noyau.py").write_text("def wrong(x, weight, eps): return -x")
+    (tmp_path / "script.py").write_text("raise SystemExit('the script ran again')")
+    monkeypatch.setitem(sys.modules, "__main__", SimpleNamespace(__spec__=None, __file__=str(tmp_path / "script.py")))
+    monkeypatch.setenv("HOME", str(tmp_path))
+    result = trueup.check("~/mon noyau.py::wrong", op="rmsnorm", dtypes=torch.bfloat16, budget=0.1, failures="~/out")
+    assert Path(result.findings[0].reproducer).parent == tmp_path / "out"
 
 
 def test_a_matrix_has_a_limit(tmp_path):

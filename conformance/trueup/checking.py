@@ -1,5 +1,6 @@
 """`trueup check`: as many cases as the time allows, the most telling ones first."""
 
+import sys
 import time
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
@@ -45,6 +46,8 @@ def check(
     require_seconds(budget=budget, timeout=timeout)
     if seed < 0:
         raise CannotRun(f"the seed must not be negative, as {seed} is")
+    if target.startswith("__main__:") and (script := getattr(sys.modules["__main__"], "__file__", None)):
+        target = script + target.removeprefix("__main__")  # the worker has another
     subject = Subject(target, load_operation(op).name, str(device).strip().lower(), parse_precision(precision))
     formats, start = expand(dtypes), time.monotonic()
     result = Result(target, suite=subject.op, hardware=subject.device.partition(":")[0])

@@ -57,7 +57,14 @@ def write_merged(path: Path, runs: Sequence[Run]) -> None:
     headers = [{"complete": run.complete, "environment": run.environment} for run in runs]
     lines = (line for index, run in enumerate(runs) for line in _lines(run.results, run=index))
     header = {"complete": all(run.complete for run in runs), "environment": {}, "runs": headers}
+    _remove_reports(path)
     write_atomically(path, _document(header, lines))
+
+
+def _remove_reports(results: Path) -> None:
+    """Of earlier results. Were this run interrupted, they would stand beside the new ones."""
+    for name in (HTML, JUNIT, MARKDOWN):
+        results.with_name(name).unlink(missing_ok=True)
 
 
 class Journal:
@@ -66,8 +73,7 @@ class Journal:
     def __init__(self, folder: Path | str, environment: dict[str, Any]) -> None:
         self._path, self._run = Path(folder) / RESULTS, Run(environment, complete=False)
         write_results(self._path, [], environment, complete=False)
-        for name in (HTML, JUNIT, MARKDOWN):
-            self._path.with_name(name).unlink(missing_ok=True)
+        _remove_reports(self._path)
 
     def add(self, result: Result) -> None:
         (line,) = _lines([result])

@@ -11,7 +11,6 @@ from typing import Any
 from trueup_reference.errors import ModelError
 
 MOST_BYTES = 256 << 20  # of a JSON file
-LARGEST_NUMBER = 1e30  # so that squares and products stay finite
 
 
 def require_fetched(path: Path) -> None:
@@ -52,7 +51,7 @@ class Config:
     def number(self, key: str, default: float | None = None) -> float:
         value = self.get(key, default)
         self.require(key, type(value) in (int, float) and 0 < value < math.inf, "a positive number")
-        self.require(key, value <= LARGEST_NUMBER, f"at most {LARGEST_NUMBER}")
+        self.require(key, 1e-30 <= value <= 1e30, "a number from 1e-30 to 1e30")  # so that ratios stay finite
         return float(value)
 
     def flag(self, key: str, default: bool = False) -> bool:

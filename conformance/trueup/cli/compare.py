@@ -1,9 +1,9 @@
-from functools import partial
 from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Option
 
+import trueup
 from trueup.cli._options import FAILURES, Json, Precision, Reproducers
 
 
@@ -19,11 +19,10 @@ def command(
 ) -> None:
     """Find the first wrong tensor in a dump from another engine."""
     from trueup.cli._verdicts import conclude
-    from trueup.dumps.judging import compare
     from trueup.errors import CannotRun
 
     if json and json.resolve() == dump.resolve():
         raise CannotRun("--json would overwrite the dump")
     declared = ",".join(precision or ())
-    judge = partial(compare, model, dump, dtype=dtype, kv_dtype=kv_dtype, precision=declared, seed=seed, failures=out)
-    conclude(judge, "compare", seed, json, out)
+    options = {"dtype": dtype, "kv_dtype": kv_dtype, "precision": declared, "seed": seed, "failures": out}
+    conclude(lambda **hooks: trueup.compare(model, dump, **options, **hooks), "compare", seed, json, out)

@@ -1,9 +1,9 @@
-from functools import partial
 from typing import Annotated, Any
 
 import typer
 from typer import Option
 
+import trueup
 from trueup.cli._options import FAILURES, Json, Precision, Reproducers
 
 
@@ -71,14 +71,13 @@ def command(
     if misplaced := of_server if endpoint is None else of_engine:
         need = "needs --endpoint" if endpoint is None else "is an option of the engine, so it cannot go with --endpoint"
         raise CannotRun(f"--{min(misplaced).replace('_', '-')} {need}")
-    if endpoint is None:
-        from trueup.verifying.supervising import verify
 
-        judge = partial(verify, model, **shared, **of_engine)
-    else:
-        from trueup.endpoints.judging import verify_endpoint
+    def judge(**hooks: Any) -> Any:
+        """Imported only now, when no earlier verdict is left in --json."""
+        if endpoint is None:
+            return trueup.verify(model, **shared, **of_engine, **hooks)
+        return trueup.verify_endpoint(model, endpoint, **shared, **of_server, **hooks)
 
-        judge = partial(verify_endpoint, model, endpoint, **shared, **of_server)
     conclude(judge, "verify", seed, json, out)
 
 

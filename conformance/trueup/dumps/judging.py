@@ -18,14 +18,17 @@ from trueup.dumps.following import Checked, Follower, WrongChoice
 from trueup.dumps.passes import LAYER, Dump
 from trueup.dumps.reading import read_dump
 from trueup.errors import CannotRun
+from trueup.files import at_home
 from trueup.reproducers import write_reproducer
 from trueup.results import Finding, Record, Result
+from trueup.typed import require_arguments
 from trueup.verifying.foreign import formats_of, label_of, replayed, stored_path
 from trueup.verifying.rounded import rounded_model
 from trueup.words import counted, one_line, some
 from trueup_reference import ModelError
 
 _NUMBERED = re.compile(r"\.\d+\b")
+MOST_TOKENS = 131_072
 
 
 def compare(
@@ -44,11 +47,14 @@ def compare(
     A failure leaves a reproducer in `failures`, if that is given.
     """
     result, start = Result(str(dump), suite="dump", hardware="dump"), time.monotonic()
+    dtype, kv_dtype = (each and str(each) for each in (dtype, kv_dtype))  # a reproducer cannot hold torch's own
     given = {"--dtype": dtype, "--kv-dtype": kv_dtype, "--precision": precision, "--seed": seed}
     options = [str(word) for pair in given.items() if pair[1] for word in pair]
     try:
         on_stage("reading the dump")
-        dumped = read_dump(Path(dump).expanduser())
+        dumped = read_dump(at_home(dump))
+        if len(dumped.tokens) > MOST_TOKENS:
+            raise CannotRun(f"the dump has {len(dumped.tokens):,} tokens, and the limit is {MOST_TOKENS:,}")
         formats = formats_of(dtype or _usual_dtype(dumped), kv_dtype, precision)
         result.dtype, result.precision = label_of(formats), tuple(sorted(formats.precision))
         on_stage(f"running the reference, exactly and with the rounding of {formats}")
@@ -75,6 +81,7 @@ def compare(
 
 
 def replay_dump(plan: dict[str, Any], in_process: bool) -> int:
+    require_arguments(compare, plan, "the reproducer's plan is damaged")
     return replayed(compare(**plan))
 
 

@@ -27,6 +27,7 @@ from trueup.dumps.passes import (
 )
 from trueup.errors import CannotRun
 from trueup.words import counted, one_line
+from trueup_reference.config import require_fetched
 
 _RANK = re.compile(r"TP(\d+)_PP(\d+)_Rank\d+_pid\d+")
 _BATCH = "model.forward_batch_info."
@@ -47,6 +48,7 @@ def read_dump(path: Path) -> Dump:
     try:
         return _own(load_file(path), path)
     except SafetensorError as error:
+        require_fetched(path)
         advice = ". NumPy arrays can be saved with safetensors.numpy.save_file" * (path.suffix.lower() == ".npz")
         raise CannotRun(f"{path} is truncated or not a safetensors file: {error}{advice}") from None
 

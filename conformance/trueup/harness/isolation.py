@@ -4,9 +4,12 @@ import multiprocessing
 import os
 import signal
 import tempfile
+import threading
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
+from multiprocessing import spawn
 from multiprocessing.connection import Connection, wait
 from multiprocessing.context import ForkServerContext
 from multiprocessing.util import get_temp_dir
@@ -19,6 +22,7 @@ from trueup.leftovers import remove_after_exit
 
 LOG_TAIL = 3000
 LOG_READ = 1 << 20  # a kernel that prints in an endless loop leaves gigabytes
+_STARTING = threading.Lock()  # a start patches what all threads share
 
 
 class Died(Exception):
@@ -33,6 +37,11 @@ def _serve(*arguments: Any) -> None:
     from trueup.harness.child import serve
 
     serve(*arguments)
+
+
+def _without_main(name: str, prepare: Callable[[str], dict[str, Any]] = spawn.get_preparation_data) -> dict[str, Any]:
+    """Or each new process would run the caller's script again."""
+    return {key: value for key, value in prepare(name).items() if not key.startswith("init_main")}
 
 
 @cache
@@ -52,11 +61,12 @@ class Isolated:
         self._log = tempfile.TemporaryFile("a+b", 0)  # noqa: SIM115
         log = Connection(os.dup(self._log.fileno()))  # how an open file gets to another process
         self._connection, theirs = context.Pipe()
-        # At exit, Python ends a daemon, and would wait for any other process.
-        self._process = context.Process(target=_serve, args=(theirs, log, dict(os.environ)), daemon=True)
-        # Otherwise a triton.py or random.py in the working folder would stand in for the library in the fork server.
-        with patch.dict(os.environ, PYTHONSAFEPATH="1"), theirs, log:
-            self._process.start()
+        with _STARTING, theirs, log:
+            # At exit, Python ends a daemon, and would wait for any other process.
+            self._process = context.Process(target=_serve, args=(theirs, log, dict(os.environ)), daemon=True)
+            # Otherwise a triton.py in the working folder would stand in for the library in the fork server.
+            with patch.dict(os.environ, PYTHONSAFEPATH="1"), patch.object(spawn, "get_preparation_data", _without_main):
+                self._process.start()
 
     def call(self, function: str, *arguments: Any, timeout: float, keep: bool = False) -> Any:
         """With `keep`, the result stays in the process, and `.name` as a function then calls its method."""

@@ -14,6 +14,7 @@ from typing import Any
 
 from trueup.contract import Operation
 from trueup.errors import CannotRun, Unavailable
+from trueup.files import at_home
 from trueup.harness.subject import Subject
 from trueup.stand_in import backend_on
 from trueup_engine.backends import Backend, as_function, backend_names
@@ -22,11 +23,14 @@ from trueup_engine.backends import Backend, as_function, backend_names
 def load_target(subject: Subject) -> Callable[..., Any]:
     if subject.is_backend:
         return _backend_function(subject.target, subject.op, subject.device)
-    source, _, name = subject.target.rpartition(":")
+    source, _, name = map(str.strip, subject.target.rpartition(":"))
+    source = source.removesuffix(":")  # as pytest names a test
     sys.path.insert(0, subject.directory)
     try:
         module = (
-            _import_file(Path(subject.directory, source)) if source.lower().endswith(".py") else _import_module(source)
+            _import_file(Path(subject.directory, at_home(source)))
+            if source.lower().endswith(".py")
+            else _import_module(source)
         )
     except CannotRun:
         raise

@@ -11,7 +11,7 @@ from typing import Any
 
 from trueup.dtypes import ARITHMETIC, TORCH_NAMES, canonical
 from trueup.errors import CannotRun
-from trueup.files import require_writable, writing
+from trueup.files import at_home, require_writable, writing
 from trueup.leftovers import if_killed, scratch_folder
 from trueup.tiny import FAMILIES, write_tiny
 from trueup.tiny.tokenizer import BOS_ID, EOS_ID, VOCABULARY
@@ -70,7 +70,7 @@ def write_servable(
         raise CannotRun(f"unknown family {family!r}; choose from {', '.join(FAMILIES)}")
     if canonical(dtype) not in ARITHMETIC:
         raise CannotRun(f"weights are stored in {', '.join(ARITHMETIC)}, not {dtype}; quantised ones have own families")
-    folder = folder.expanduser().resolve()
+    folder = at_home(folder).resolve()
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise CannotRun(f"{folder} exists and is not an empty folder; nothing was written")
     require_writable(folder)

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from trueup.budgets.model import Formats
 from trueup.errors import CannotRun
+from trueup.files import at_home
 from trueup.hardware import prepare_process
 from trueup.harness.kernel import Breach, Declined
 from trueup.leftovers import scratch_folder
@@ -82,7 +83,7 @@ def _label_emulation(result: Result, plan: Plan) -> None:
 def _checkpoint(plan: Plan, scratch: Path) -> str | Path:
     if plan.model.startswith(TINY):
         return write_tiny(plan.model.removeprefix(TINY).lower(), scratch / "model", plan.seed)
-    folder = Path(plan.directory, Path(plan.model).expanduser())
+    folder = Path(plan.directory, at_home(plan.model))
     return folder if plan.model and folder.exists() else plan.model
 
 

@@ -13,6 +13,7 @@ from trueup.budgets.model import Formats
 from trueup.draws import Draws
 from trueup.dtypes import FP8, canonical
 from trueup.errors import CannotRun
+from trueup.files import at_home
 from trueup.harness.kernel import Breach, Declined, contract_errors
 from trueup.harness.subject import Subject
 from trueup.harness.targets import load_target, named_options
@@ -197,7 +198,7 @@ def _proposer(plan: Plan, model: str | Path) -> str | Path | None:
         return word
     if not word:
         raise CannotRun("speculate must be ngram, nextn or an EAGLE checkpoint")
-    folder = Path(plan.directory, Path(plan.speculate).expanduser())
+    folder = Path(plan.directory, at_home(plan.speculate))
     return folder if folder.exists() else plan.speculate
 
 

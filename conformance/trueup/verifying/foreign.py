@@ -11,6 +11,7 @@ import numpy as np
 from trueup.budgets.foreign import rms
 from trueup.budgets.model import Formats, cast
 from trueup.dtypes import ARITHMETIC, FP8, canonical
+from trueup.files import at_home
 from trueup.precision import parse_precision
 from trueup.results import Result, exit_status
 from trueup.verifying.kinds import emulated_call
@@ -37,7 +38,7 @@ def label_of(formats: Formats) -> str:
 
 def stored_path(name: str | Path) -> str:
     """For a reproducer, which may run in any folder. A Hugging Face name stays as it is."""
-    path = Path(name).expanduser()
+    path = at_home(name)
     return str(path.resolve() if path.exists() else name)
 
 

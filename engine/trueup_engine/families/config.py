@@ -48,6 +48,8 @@ class Config:
             raise self.invalid(key, "it must be positive and finite")
         if value is not None and value > most:
             raise self.invalid(key, f"it must be at most {most}")
+        if value is not None and value < 1e-30:  # dividing by it would overflow
+            raise self.invalid(key, "it must be at least 1e-30")
         return value
 
     def spelling(self, *keys: str) -> str:
