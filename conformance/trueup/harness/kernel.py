@@ -98,11 +98,12 @@ class Kernel:
             for name, value in arguments.items()
             if isinstance(value, Tensor) and name not in problem.written
         }
-        before = {name: (_bits(tensor).clone(), _layout(arguments[name])) for name, tensor in inputs.items()}
+        before = {name: _bits(tensor).clone() for name, tensor in inputs.items()}
+        layouts = {name: _layout(arguments[name]) for name in inputs}
         result = self.call(arguments)
-        for name, (bits, layout) in before.items():
-            if layout != _layout(arguments[name]) or not torch.equal(bits, _bits(inputs[name])):
-                raise Breach("mutation", f"modifies its input {name}, which must come back unchanged")
+        moved = [name for name in inputs if layouts[name] != _layout(arguments[name])]
+        if modified := moved or _changed(before, inputs):
+            raise Breach("mutation", f"modifies its input {modified[0]}, which must come back unchanged")
 
         expected = problem.expected(precision)
         returned = [name for name in expected if name not in problem.written]
@@ -138,6 +139,16 @@ def _kind_of(value: Any) -> str:
 def _bits(tensor: Tensor) -> Tensor:
     """NaN then equals itself."""
     return tensor.view(_SAME_WIDTH[tensor.element_size().bit_length() - 1])
+
+
+def _changed(before: Mapping[str, Tensor], tensors: Mapping[str, Tensor]) -> list[str]:
+    """`torch.equal` is slow on a CPU, and would wait for an accelerator once for each tensor."""
+    pairs = [(bits, _bits(tensors[name])) for name, bits in before.items()]
+    if all(bits.is_cpu for bits, _ in pairs):
+        equal = [np.array_equal(bits.numpy(), now.numpy()) for bits, now in pairs]
+    else:
+        equal = torch.stack([(bits == now).all() for bits, now in pairs]).tolist()
+    return [name for name, same in zip(before, equal, strict=True) if not same]
 
 
 def _layout(tensor: Tensor) -> tuple[Any, ...]:

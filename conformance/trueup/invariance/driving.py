@@ -183,7 +183,8 @@ class Driver:
             self._poison(states, cache.states, ZEROS)
 
     def _poison(self, tensors: list[Tensor], pool: Pool, *kept: int) -> None:
+        device = self.engine.device
         free = set(range(len(tensors[0]))).difference(pool.holders, pool.idle, kept)
-        index = torch.tensor(list(free), dtype=torch.int64, device=self.engine.device)
+        index = torch.tensor(list(free), dtype=torch.int64).to(device, non_blocking=device.type == "cuda")
         for tensor in tensors:
             tensor.view(torch.uint8).index_fill_(0, index, self.poison)
