@@ -16,6 +16,7 @@ from trueup.case_ids import parse_case
 from trueup.cli import build_app
 from trueup.dtypes import expand
 from trueup.errors import CannotRun
+from trueup.layouts.checking import LayoutChecks
 from trueup.reproducers import replay
 from trueup.result_files import read_run, write_results
 from trueup.results import Result
@@ -23,6 +24,7 @@ from trueup.running.matrix import read_matrix
 from trueup.tiny import write_tiny
 from trueup.tiny.servable import write_servable
 from trueup.typed import as_typed
+from trueup.verifying.plan import Plan
 from trueup_engine import BadCheckpoint, Engine
 from trueup_engine.layout import Layout
 from trueup_reference import ModelError, load_model
@@ -116,6 +118,7 @@ def test_a_tilde_that_the_shell_left(tmp_path, monkeypatch):
     [
         (lambda: parse_case("attention:dk=8,dk=16"), "twice"),
         (lambda: trueup.check("torch", budget=float("nan")), "budget must be"),
+        (lambda: LayoutChecks().verify(Plan("tiny:llama", layout="tp=x")), "whole number"),
         (lambda: trueup.check("torch", seed=-1), "seed"),
         (lambda: trueup.verify("tiny:llama", tokens="40"), "tokens is '40'"),
         (lambda: replay({"version": 1, "kind": "model", "plan": {"model": "m", "dtyp": "bf16"}}), "dtyp"),

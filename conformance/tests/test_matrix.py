@@ -61,7 +61,7 @@ def test_a_run_writes_its_files_and_separates_what_did_not_run():
 def test_a_suite_without_layouts_meets_a_requirement_that_has_them():
     layouts = '[[cells]]\nhardware = "cpu"\nbackends = ["torch"]\ndtypes = ["fp16"]\nlayouts = ["tp=2"]\n'
     Path("matrix.toml").write_text(layouts + MATRIX)
-    assert run("-k", "torch and attention-strides", "--require=cpu")[0] == 0
+    assert run("-k", "torch and attention-strides", "-m", "float16", "--require=cpu")[0] == 0
 
 
 @pytest.mark.parametrize(

@@ -13,9 +13,12 @@ def command(
         str, typer.Option(metavar="TEXT", help="Only faults with this in their name, kind or description.")
     ] = "",
     honest_cases: Annotated[
-        int, typer.Option(min=0, metavar="N", help="Random cases for each operation's honest implementations.")
+        int,
+        typer.Option(min=0, max=10**8, metavar="N", help="Random cases for each operation's honest implementations."),
     ] = 200,
-    jobs: Annotated[int | None, typer.Option(min=1, help="Processes. [default: the cores, at most 16]")] = None,
+    jobs: Annotated[
+        int | None, typer.Option(min=1, max=256, help="Processes. [default: the cores, at most 16]")
+    ] = None,
     json: Annotated[Path | None, typer.Option(dir_okay=False, help="Also write every detail here.")] = None,
     markdown: Annotated[bool, typer.Option("--markdown", help="Print only the summary, as Markdown.")] = False,
 ) -> None:

@@ -19,7 +19,7 @@ from trueup.dumps.passes import LAYER, Dump
 from trueup.dumps.reading import read_dump
 from trueup.errors import CannotRun
 from trueup.files import at_home
-from trueup.reproducers import write_reproducer
+from trueup.reproducers import with_reproducer
 from trueup.results import Finding, Record, Result
 from trueup.typed import require_arguments
 from trueup.verifying.foreign import formats_of, label_of, replayed, stored_path
@@ -67,12 +67,10 @@ def compare(
                 f"Also wrong on their own inputs: {some([each.name for each in wrong[1:]], 12)}" if wrong[1:] else ""
             )
             replay = shlex.join(["trueup", "compare", str(model), str(dump), *options])
-            summary, script = _explain(follower, wrong[0]), ""
-            if failures:
-                paths = {"model": stored_path(model), "dump": stored_path(dump)}
-                plan = {**paths, "dtype": dtype, "kv_dtype": kv_dtype, "precision": precision, "seed": seed}
-                script = str(write_reproducer(failures, "dump", {"plan": plan}, summary))
-            result.findings = [Finding(summary, case=wrong[0].name, reproducer=script, replay=replay, detail=later)]
+            finding = Finding(_explain(follower, wrong[0]), case=wrong[0].name, detail=later)
+            paths = {"model": stored_path(model), "dump": stored_path(dump)}
+            plan = {**paths, "dtype": dtype, "kv_dtype": kv_dtype, "precision": precision, "seed": seed}
+            result.findings = with_reproducer([finding], failures, "dump", {"plan": plan}, replay)
     except (CannotRun, ModelError) as error:
         result.verdict, result.reason, result.records = "error", str(error), []
     result.seconds = round(time.monotonic() - start, 2)

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from trueup.changes import Trial
 from trueup.changes.checking import check
+from trueup.errors import CannotRun
 from trueup.harness.sampling import sample
 from trueup.layouts import MOST_RANKS
 from trueup.layouts.strategy import plans, simpler, why_not
@@ -12,6 +13,8 @@ from trueup.results import Result
 from trueup.verifying.checks import verify_here
 from trueup.verifying.kept_ranks import KeptRanks
 from trueup.verifying.plan import TINY, Plan
+from trueup_engine import BadOption
+from trueup_engine.layout import Layout
 
 
 class LayoutChecks:
@@ -19,6 +22,10 @@ class LayoutChecks:
         self._ranks = KeptRanks(MOST_RANKS)
 
     def verify(self, plan: Plan) -> Result:
+        try:  # a mistake in a matrix, which must not read as a layout that does not apply
+            Layout.parse(plan.layout)
+        except BadOption as error:
+            raise CannotRun(str(error)) from None
         if rule := why_not(plan.model.removeprefix(TINY), str(plan.layout)):
             return replace(plan.blank_result(), reason=rule)
         return verify_here(plan, self._ranks.engine)

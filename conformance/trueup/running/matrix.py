@@ -85,7 +85,8 @@ def _cells(table: Any, where: str) -> Iterator[Cell]:
         raise CannotRun(f"{where}: {error}") from None
     for backend, dtype, layout in product(backends, dtypes, layouts):
         target = backend if ":" in backend else backend.lower()
-        yield Cell(hardware, target, dtype, layout.lower().replace(" ", ""), entry["emulated"])
+        settings = "=".join(map(str.strip, layout.lower().split("="))).replace(",", " ").split()
+        yield Cell(hardware, target, dtype, ",".join(settings), entry["emulated"])
 
 
 def _registered_cells(listed: set[str]) -> list[Cell]:

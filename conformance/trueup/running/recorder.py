@@ -9,6 +9,7 @@ from typing import Any
 import pytest
 
 from trueup.bundled import bundled
+from trueup.dtypes import TORCH_NAMES
 from trueup.errors import CannotRun
 from trueup.leftovers import end_with_parent
 from trueup.result_files import Journal, result_from_data
@@ -59,7 +60,8 @@ class Recorder:
 
         def parameters() -> Iterator[Any]:
             for job in source(self.matrix.cells, self.settings):
-                labels = (job.cell.hardware, job.cell.target, job.cell.dtype, job.suite)
+                labels: tuple[str, ...] = (job.cell.hardware, job.cell.target, job.cell.dtype, job.suite)
+                labels += (TORCH_NAMES.get(job.cell.dtype, "float8"),)
                 yield pytest.param(job, id=job.blank_result().id, marks=[self._marker(label) for label in labels])
 
         metafunc.parametrize("trueup_job", list(parameters()))
@@ -154,6 +156,8 @@ class Recorder:
             terminalreporter.line("The run stopped early: the other items were not checked.", red=True)
         elif self.journal and not self.results:
             terminalreporter.line("Nothing was checked: no item matches the selection.", red=True)
+            if self.config.option.markexpr:
+                terminalreporter.line("Markers are in lower case, with _ for -, as in: cuda and bf16 and flash_attn")
         if self.journal and self.out:
             terminalreporter.line(f"results.json, report.html, junit.xml and report.md are in {self.out}")
 
