@@ -18,7 +18,7 @@ from trueup.detection.tables import report
 from trueup.errors import CannotRun
 from trueup.files import write_atomically
 from trueup.harness.kernel import contract_errors
-from trueup.result_files import read_run
+from trueup.result_files import Run, read_run, write_merged
 from trueup.results import Finding, Record, Result
 from trueup.tiny.servable import write_servable
 
@@ -94,6 +94,21 @@ def test_a_stopped_command_leaves_nothing_behind(scratch, number, moment, status
     assert (command.returncode, said) == (status, f"trueup: stopped by {number.name}\n" * (status > 0))
     eventually(lambda: all(map(gone, children)) and not any(scratch.iterdir()))
     assert not read_run("result.json").complete
+
+
+def test_a_worker_of_a_library_ends_with_its_parent():
+    worker = "import time, trueup.leftovers as own; own.end_with_parent(); print(flush=True); time.sleep(600)"
+    with subprocess.Popen(["sh", "-c", '"$0" -c "$1"; :', sys.executable, worker], stdout=subprocess.PIPE) as parent:
+        assert parent.stdout.readline() == b"\n"
+        (child,) = psutil.Process(parent.pid).children()
+        parent.kill()
+    eventually(lambda: gone(child))
+
+
+def test_an_earlier_report_does_not_outlive_its_results():
+    Path("report.html").write_text("Conforms")
+    write_merged(Path("results.json"), [Run()])
+    assert not Path("report.html").exists()
 
 
 def test_a_closed_pipe_is_no_verdict(scratch):

@@ -37,7 +37,9 @@ class Checkpoint:
             loaded.no_truncation()
             loaded.no_padding()
         adds_bos = read_json(settings).get("add_bos_token") if settings else None
-        return cls(config | (config.get("text_config") or {}), loaded, adds_bos)
+        if not isinstance(text := config.get("text_config") or {}, dict):
+            raise CannotRun(f"{CONFIG} has text_config = {text!r:.200}, which must be an object")
+        return cls(config | text, loaded, adds_bos)
 
     @property
     def dtype(self) -> str | None:
