@@ -10,7 +10,6 @@ import argparse
 import os
 import random
 import statistics
-import tempfile
 import time
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
@@ -21,6 +20,7 @@ from unittest.mock import patch
 import torch
 from generation import QWEN3_SHAPE, SMOL, random_prompts, write_qwen3_shape
 
+from trueup.leftovers import scratch_folder
 from trueup_engine import Engine, EngineError
 from trueup_engine.request import Request
 from trueup_engine.speculation.ngram import Ngram
@@ -92,7 +92,7 @@ def cpu(tokens: int, clock: Callable[[], float]) -> None:
     print(f"{torch.get_num_threads()} threads, load average {os.getloadavg()[0]:.1f}")
 
 
-def echoing(folder: str, device: str, requests: int, **options: Any) -> Engine:
+def echoing(folder: Path, device: str, requests: int, **options: Any) -> Engine:
     """With so large an embedding, which is also the head, greedy decoding repeats the prompt's last token."""
     engine = Engine(folder, device, "bf16", pool_tokens=requests * 2 * CONTEXT, graphs=True, **options)
     assert engine.runner.model.embedding is not None
@@ -127,7 +127,7 @@ def step_micros(engine: Engine, requests: int, gained: int) -> float:
     return 1e6 * statistics.median(times)
 
 
-def steps(folder: str, device: str, batches: Sequence[int], repeats: int) -> None:
+def steps(folder: Path, device: str, batches: Sequence[int], repeats: int) -> None:
     def best(engine: Engine, requests: int, gained: int) -> float:
         return min(step_micros(engine, requests, gained) for _ in range(repeats))
 
@@ -169,8 +169,8 @@ def main() -> None:
         if arguments.device == "cpu":
             cpu(arguments.draft_tokens, time.process_time if arguments.cpu_time else time.perf_counter)
             return
-        with tempfile.TemporaryDirectory() as folder:
-            write_qwen3_shape(Path(folder), QWEN3_SHAPE)
+        with scratch_folder() as folder:
+            write_qwen3_shape(folder, QWEN3_SHAPE)
             print(torch.cuda.get_device_name())
             steps(folder, "cuda", arguments.requests, arguments.repeats)
     except (EngineError, torch.OutOfMemoryError) as error:

@@ -93,6 +93,7 @@ def assert_each_key_is_read_once(plan, batch, group):
     keys_read, writers = np.zeros_like(highs), np.full(len(plan.partial_out), -1)
     for launch in plan.launches:
         for request, first, count, start, stop, _, piece, split, _ in launch.items[launch.items[:, 2] > 0].tolist():
+            assert start < stop <= batch.kv_lens[request]
             rows = np.arange(first, first + count)
             if piece >= 0:
                 rows, partials = plan.pieces[piece : piece + count].numpy().T

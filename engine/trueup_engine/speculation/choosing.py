@@ -2,10 +2,11 @@
 
 from pathlib import Path
 
-from trueup_engine.checkpoint import locate, read_json
+from trueup_engine.checkpoint import locate
 from trueup_engine.errors import BadCheckpoint, BadOption, Unsupported
 from trueup_engine.layout import Layout
 from trueup_engine.mesh import require_fit
+from trueup_engine.small_files import read_json
 from trueup_engine.spec import ModelSpec
 from trueup_engine.speculation.drafter import Drafter
 from trueup_engine.speculation.drafts import Proposer
