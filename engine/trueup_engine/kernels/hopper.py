@@ -5,9 +5,11 @@
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
-from triton.experimental.gluon.language.nvidia.hopper import tma
+from triton.experimental.gluon.language.nvidia.hopper import async_copy, tma
 
-load_box = getattr(tma, "async_load", tma.async_copy_global_to_shared)  # renamed after Triton 3.6
+# Both were renamed after Triton 3.6.
+load_box = getattr(tma, "async_load", tma.async_copy_global_to_shared)
+load_async = getattr(async_copy, "async_load", async_copy.async_copy_global_to_shared)
 
 
 @gluon.constexpr_function
