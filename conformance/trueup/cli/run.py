@@ -38,7 +38,8 @@ def command(
     shard: Annotated[str | None, typer.Option(metavar="I/N", help="Run one of N equal shares.")] = None,
     matrix: Annotated[Path | None, typer.Option(dir_okay=False, help="Your own matrix file.")] = None,
     workers: Annotated[
-        int | None, typer.Option("-n", "--workers", min=1, help="Processes. [default: one per core, if memory allows]")
+        int | None,
+        typer.Option("-n", "--workers", min=1, max=256, help="Processes. [default: one per core, if memory allows]"),
     ] = None,
 ) -> None:
     """Run every backend, dtype and layout that this machine can, and write the reports."""
