@@ -16,33 +16,40 @@ def fields_of(encoding):
 @triton.constexpr_function
 def lift(encoding, dtype):
     """What a tile must still be multiplied by. See `_assembly`."""
-    return 2.0**24 if COMPILED and dtype == tl.bfloat16 and encoding in ("e4m3", "e2m1") else 1.0
+    if not COMPILED or dtype != tl.bfloat16:
+        return 1.0
+    return 2.0**24 if encoding in ("e4m3", "e2m1") else 2.0**6
 
 
 @triton.constexpr_function
 def _assembly(encoding, field, dtype, scale_dtype):
-    """PTX for two 16-bit weights at once, from the words $1, a scale's `high` and `low` parts, and an `offset`.
+    """PTX for two 16-bit weights at once, from the words $1, a scale's `high` and `low` parts, and a zero `point`.
 
-    An integer is set into the last bits of a float whose spacing is 1, and an offset takes that float away. A narrow
-    float's bits are set into a bfloat16, which makes it 2^120 or 2^126 times too small. The scale makes up for all of
-    that but `lift`, so that it does not overflow. Empty where float16 lacks the range for all this.
+    A byte in the last bits of a bfloat16 is that integer times 2^-133, and a narrow float's bits, set into a bfloat16,
+    are 2^120 or 2^126 times too small. Multiplications make up for all of that but `lift`, so that nothing overflows.
+    Float16 lacks the range. There an integer is set into 1024, whose spacing is 1, and otherwise this is empty.
     """
     whole = scale_dtype is None or scale_dtype == dtype
     if not COMPILED or not (dtype == tl.bfloat16 or (dtype == tl.float16 and encoding == "uint4" and whole)):
         return ""
-    kind, base, one = ("bf16x2", 0x43004300, 0x3F803F80) if dtype == tl.bfloat16 else ("f16x2", 0x64006400, 0x3C003C00)
-    fma, signs = f"fma.rn.{kind}", 0x80008000
-    # lop3 with 0xEA is (a & b) | c. With 0xE4 it takes a's bits where c has ones, and b's elsewhere.
-    value = {
-        "uint4": f"shr.b32 v, $1, {4 * field}; lop3.b32 v, v, 0x000F000F, {base}, 0xEA; {fma} v, v, one, offset;",
-        "int8": f"shr.b32 v, $1, {8 * field}; lop3.b32 c, v, 0x00800080, {base | signs}, 0xEA;"
-        f"lop3.b32 v, v, 0x007F007F, {base}, 0xEA; {fma} v, v, one, c;",
-        "e4m3": f"shl.b32 c, $1, {8 - 8 * field}; {'shr' if field else 'shl'}.b32 v, $1, 4; and.b32 v, v, 0x07F007F0;"
-        f"lop3.b32 v, c, {signs}, v, 0xEA;",
-        # Two shifts put the signs and the magnitudes of a byte's nibbles 6 bits further apart, for both fields at once.
-        "e2m1": ("mov.b32 c, $1; shr.b32 v, $1, 6;" if field > 1 else "shl.b32 c, $1, 8; shl.b32 v, $1, 2;")
-        + f"lop3.b32 v, c, v, 0xFE00FE00, 0xE4; shl.b32 v, v, {4 - 4 * (field % 2)}; and.b32 v, v, 0x81C081C0;",
-    }[encoding]
+    fma, odd, byte = f"fma.rn.{'bf16x2' if dtype == tl.bfloat16 else 'f16x2'}", field % 2, field // 2
+    # 0x7F00 is 2^127 and 0x7D00 is 2^123.
+    centred = f"mov.b32 c, 0xFF00FF00; {fma} point, point, c, zero; mov.b32 c, {{}}; {fma} v, v, c, point;".format
+    # lop3 with 0xEA is (a & b) | c, and with 0x28 (a ^ b) & c. With 0xE4 it takes a where c has ones, and b elsewhere.
+    if dtype == tl.float16:
+        value = f"shr.b32 v, $1, {4 * field}; lop3.b32 v, v, 0x000F000F, 0x64006400, 0xEA;"
+        value += "add.u32 point, point, 0x64006400; sub.rn.f16x2 v, v, point;"
+    elif encoding == "uint4":
+        value = f"shr.b32 v, $1, {8 * byte}; and.b32 v, v, {0x000F000F << 4 * odd};"
+        value += centred(0x7D007D00 if odd else 0x7F007F00)
+    elif encoding == "int8":
+        value = f"shr.b32 v, $1, {8 * field}; lop3.b32 v, v, 0x00800080, 0x00FF00FF, 0x28; mov.b32 point, 0x00800080;"
+        value += centred(0x7F007F00)
+    elif encoding == "e4m3":  # prmt extends each byte's sign
+        value = f"prmt.b32 v, $1, 0, {0xB391 if field else 0xA280}; shl.b32 v, v, 4; and.b32 v, v, 0x87F087F0;"
+    else:  # two shifts put the signs of a byte's nibbles 6 bits further from their magnitudes, for both at once
+        value = "mov.b32 c, $1; shr.b32 v, $1, 6;" if byte else "shl.b32 c, $1, 8; shl.b32 v, $1, 2;"
+        value += f"lop3.b32 v, c, v, 0xFE00FE00, 0xE4; shl.b32 v, v, {4 - 4 * odd}; and.b32 v, v, 0x81C081C0;"
     if scale_dtype is None and encoding in ("uint4", "int8"):
         scaled = "mov.b32 $0, v;"
     elif whole or scale_dtype == tl.uint8:
@@ -52,10 +59,9 @@ def _assembly(encoding, field, dtype, scale_dtype):
     # Each of the two weights brings these as pairs, and gives one half. Where both bring the same, this costs nothing.
     picks = "".join(
         f"xor.b32 c, ${at}, ${at + 1}; and.b32 c, c, 0xFFFF0000; xor.b32 {name}, ${at}, c;"
-        for at, name in ((2, "high"), (4, "low"), (6, "offset"))
+        for at, name in ((2, "high"), (4, "low"), (6, "point"))
     )
-    constants = f"mov.b32 zero, {signs}; mov.b32 one, {one};"
-    return f"{{ .reg .b32 v, c, zero, one, high, low, offset; {constants} {picks} {value} {scaled} }}"
+    return f"{{ .reg .b32 v, c, zero, high, low, point; mov.b32 zero, 0x80008000; {picks} {value} {scaled} }}"
 
 
 @triton.jit
@@ -110,9 +116,7 @@ def weights_of(packed, scale, zero, FIELD: tl.constexpr, DTYPE: tl.constexpr, EN
             raised = scale.to(tl.float32) * 2.0**RAISE
             high = _twice(raised, DTYPE)
             low = _twice(raised - (high << 16).to(tl.float32, bitcast=True), DTYPE)  # read only in bfloat16
-        # A pair of -128 - zero, or of -1024 - zero.
-        BASE: tl.constexpr = (0xC300C300 if tl.bfloat16 == DTYPE else 0xE400E400) - (1 << 32)
-        operands = [packed, high, low, BASE if zero is None else zero.to(tl.int32) * 0x10001 + BASE]
+        operands = [packed, high, low, 0 if zero is None else zero.to(tl.int32) * 0x10001]
         tile = tl.inline_asm_elementwise(ASSEMBLY, "=r,r,r,r,r,r,r,r", operands, DTYPE.value, True, 2)
     else:
         tile = _values(packed, FIELD, ENCODING)
