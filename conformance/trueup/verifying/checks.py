@@ -22,6 +22,7 @@ from trueup.verifying.end_to_end import compare
 from trueup.verifying.operations import Inspection
 from trueup.verifying.places import Places
 from trueup.verifying.plan import TINY, Plan, Stage
+from trueup.verifying.reach import unreached
 from trueup.verifying.recording import Misscheduled, Recording
 from trueup.verifying.rounded import rounded_model
 from trueup.verifying.tower import inspect_all
@@ -30,6 +31,7 @@ from trueup_engine import Engine, EngineError, StepTrace, Trace
 from trueup_engine.backends import OWN_KERNELS, default_backend
 from trueup_engine.kernels import interpreter
 from trueup_engine.options import choose_device
+from trueup_engine.small_files import read_json
 from trueup_reference import ModelError, load_model
 
 Stages = Generator[Stage, None, None]
@@ -148,10 +150,7 @@ class _Checks:
         for layer, reason in engine.fallbacks.items():
             result.records.append(Record(f"layer {layer}", "declined", note=f"a layer ran on torch instead: {reason}"))
         result.notes.append(f"{', '.join(settings)}, prompts of up to {longest:,} tokens")
-        for retention in (group.retention for group in engine.cache.groups):
-            if retention.span and retention.span >= longest:
-                what = "sliding window" if retention.window else "attention chunk"
-                result.notes.append(f"no prompt fills the {what} of {retention.span:,} keys; --tokens makes one longer")
+        result.notes += unreached(engine.spec, read_json(engine.folder / "config.json"), longest)
 
     def _send_untraced(
         self, driver: Driver, engine: Engine, activity: str
