@@ -32,6 +32,7 @@ def compressed(stored, bits, kind, strategy, **others):
 
 LAYOUTS = {
     "fp8-tensor": {"quant_method": "fp8", "activation_scheme": "static"},
+    "modelopt": {"quant_method": "modelopt", "quant_algo": "FP8"},
     "fp8-block": {"quant_method": "fp8", "weight_block_size": [128, 128]},
     "int8-block": {"quant_method": "blockwise_int8", "weight_block_size": [48, 64]},
     "awq": {"quant_method": "awq", "bits": 4, "group_size": 64, "version": "GEMM"},
@@ -132,6 +133,21 @@ def test_a_projection_fused_with_an_unquantised_one_is_dequantised(tmp_path):
     assert np.array_equal(weights_of(folder).dense("qkv_proj", [128, 64, 64], 128), wanted)
 
 
+@pytest.mark.parametrize("algorithm", ["FP8", None])
+def test_modelopt_may_describe_itself_in_a_file_of_its_own(algorithm, tmp_path):
+    settings = {"quantization_config": LAYOUTS["modelopt"]} if algorithm else {}
+    folder = edited(write_tiny("llama", tmp_path, **settings), {f"{ATTENTION}.kv_scale": torch.tensor(0.5)})
+    wanted = load_model(folder).logits([5, 6, 7])
+    (folder / "config.json").write_text(json.dumps(dict(FAMILIES["llama"].config)))
+    apart = {"quant_algo": algorithm, "kv_cache_quant_algo": "FP8", "exclude_modules": ["lm_head"]}
+    (folder / "hf_quant_config.json").write_text(json.dumps({"producer": {"name": "modelopt"}, "quantization": apart}))
+    assert np.array_equal(load_model(folder).logits([5, 6, 7]), wanted)
+    with Engine(folder, "cpu") as engine:
+        engine.update_weights(folder)
+        assert bool(engine.spec.quantisation) == bool(algorithm)
+        assert np.abs(engine.logits([[5, 6, 7]])[0].numpy() - wanted).max() < 1e-4
+
+
 def test_autogptq_may_save_an_empty_bias(tmp_path):
     folder = edited(write_tiny("qwen2-gptq", tmp_path), {f"{DOWN}.bias": torch.zeros(128).half()})
     assert Engine(folder, "cpu").spec.quantisation and load_model(folder).tensors.quantised
@@ -194,7 +210,9 @@ def test_a_bad_tensor_is_refused_by_name(family, name, change, tmp_path):
 @pytest.mark.parametrize(
     ("settings", "key"),
     [
-        ({"quant_method": "modelopt"}, "quant_method"),
+        ({"quant_method": "bitsandbytes"}, "quant_method"),
+        ({"quant_method": "modelopt", "quant_algo": "NVFP4"}, "quant_algo"),
+        ({"quant_algo": "MIXED_PRECISION"}, "quant_algo"),
         ({"quant_method": ["fp8"]}, "quant_method"),
         ({"quant_method": "fp8", "fmt": "e5m2"}, "fmt"),
         ({"quant_method": "fp8", "weight_block_size": [128]}, "weight_block_size"),

@@ -1,6 +1,7 @@
 """A Hugging Face checkpoint on disk. Only JSON, safetensors and a chat template are read: no pickle and no code."""
 
 import os
+import re
 from bisect import bisect_left
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -9,7 +10,7 @@ from types import MappingProxyType
 from typing import Any
 
 import torch
-from huggingface_hub import hf_hub_download, snapshot_download
+from huggingface_hub import snapshot_download
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
@@ -19,8 +20,10 @@ from trueup_engine.small_files import read_json, refuse_pointer
 
 _SMALL = 1 << 20  # bytes
 _INDEX = "model.safetensors.index.json"
+_CONFIG, _MODELOPT = "config.json", "hf_quant_config.json"
 _DESCRIPTIONS = (
-    "config.json",
+    _CONFIG,
+    _MODELOPT,
     "generation_config.json",
     "tokenizer.json",
     "tokenizer_config.json",
@@ -47,11 +50,23 @@ def locate(path: str | Path, *, weights: bool, files: Sequence[str] = _MODEL) ->
     if isinstance(path, Path) or folder.is_absolute() or path.startswith("."):
         raise BadCheckpoint(f"there is no folder {path}")
     try:
-        if not weights:
-            return Path(hf_hub_download(path, "config.json")).parent
-        return Path(snapshot_download(path, allow_patterns=list(files)))
+        return Path(snapshot_download(path, allow_patterns=list(files) if weights else [_CONFIG, _MODELOPT]))
     except Exception as error:  # the client's errors, and those of the HTTP library under it, share no base
         raise BadCheckpoint(f"{path} is not a folder, and could not be downloaded: {error}") from error
+
+
+def read_config(folder: Path, *, required: bool = True) -> dict[str, Any]:
+    """config.json, with the quantisation that ModelOpt may have described only in a file of its own."""
+    config = read_json(folder / _CONFIG, required=required)
+    if not config or config.get("quantization_config"):
+        return config
+    apart = read_json(folder / _MODELOPT, required=False).get("quantization")
+    return config | {"quantization_config": apart} if apart else config
+
+
+def published_name(name: str) -> str:
+    """Since transformers 4.52 a Qwen-VL has longer names in memory, and trainers and quantisers save those."""
+    return re.sub(r"^model\.(?=visual\.)|(?<=^model\.)language_model\.", "", name)
 
 
 def end_tokens(folder: Path) -> frozenset[int]:
@@ -107,10 +122,11 @@ class TensorFiles:
     def __init__(self, source: Path | Mapping[str, Tensor], device: torch.device, dtype: torch.dtype) -> None:
         self.device = device
         self.dtype = dtype
-        self._files: dict[str, Any] = {}
+        self._files: dict[str, tuple[Any, str]] = {}  # by published name, a tensor's file and its name there
         if isinstance(source, Mapping):
             require_storable(source)
-            self._files = {name: _Given(tensor) for name, tensor in source.items()}
+            for name, tensor in source.items():
+                self._add(name, _Given(tensor), "the mapping")
         for file in () if isinstance(source, Mapping) else shards(source):
             try:
                 opened = safe_open(file, framework="pt")
@@ -118,11 +134,17 @@ class TensorFiles:
                 refuse_pointer(file)
                 raise BadCheckpoint(f"{file} is truncated or damaged: {error}") from error
             for name in opened.keys():  # noqa: SIM118 (not a dict)
-                if self._files.setdefault(name, opened) is not opened:
-                    raise BadCheckpoint(f"tensor {name} is in {file.name} and in another shard too")
+                self._add(name, opened, file.name)
         self._names = sorted(self._files)
         # Old checkpoints saved RoPE's frequencies, which transformers ignores as well.
         self.unread = {name for name in self._files if not name.endswith("rotary_emb.inv_freq")}
+
+    def _add(self, name: str, file: Any, where: str) -> None:
+        first, spelling = self._files.setdefault(published_name(name), (file, name))
+        if spelling != name:
+            raise BadCheckpoint(f"tensors {spelling} and {name} are one tensor under two names")
+        if first is not file:
+            raise BadCheckpoint(f"tensor {name} is in {where} and in another shard too")
 
     def __contains__(self, name: str) -> bool:
         return name in self._files
@@ -182,7 +204,8 @@ class TensorFiles:
     def _header(self, name: str) -> Any:
         if name not in self._files:
             raise BadCheckpoint(f"tensor {name} is missing from the checkpoint")
-        return self._files[name].get_slice(name)
+        file, spelling = self._files[name]
+        return file.get_slice(spelling)
 
 
 def _finite(name: str, tensor: Tensor) -> Tensor:

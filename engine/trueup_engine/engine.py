@@ -13,7 +13,7 @@ from torch import Tensor
 
 from trueup_engine import options, pools
 from trueup_engine.cache.integrity import check_cache
-from trueup_engine.checkpoint import locate
+from trueup_engine.checkpoint import locate, read_config
 from trueup_engine.collecting import without_collections
 from trueup_engine.errors import BadOption, BadRequest, EngineError
 from trueup_engine.families import parse_config
@@ -31,7 +31,6 @@ from trueup_engine.params import SamplingParams
 from trueup_engine.rank import Setup
 from trueup_engine.replay import Replay
 from trueup_engine.request import Completion, Request, Update
-from trueup_engine.small_files import read_json
 from trueup_engine.solo import Solo
 from trueup_engine.spec import Storage
 from trueup_engine.speculation.choosing import choose_speculator
@@ -101,7 +100,7 @@ class Engine(Upkeep):
         backends = options.choose_backends(backend, self.device, deterministic=deterministic)
         page_size = page_size or max(each.preferred_page_size for each in backends)
 
-        config = read_json(locate(path, weights=False) / "config.json")
+        config = read_config(locate(path, weights=False))
         self.spec = parse_config(config)
         require_fit(self.layout, self.spec)
         if deterministic:

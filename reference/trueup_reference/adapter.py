@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from trueup_reference.checkpoint import Tensors, file_of, opened
+from trueup_reference.checkpoint import Tensors, file_of, opened, published_name
 from trueup_reference.config import read_json
 from trueup_reference.errors import ModelError
 
@@ -37,9 +37,7 @@ class Merged(Tensors):
             if not (found := re.fullmatch(rf"{re.escape(PREFIX)}(.+)\.lora_[AB]\.weight", name)):
                 raise ModelError(f"tensor {name} is not a factor of plain LoRA")
             module = found[1]
-            weight = f"{module}.weight"
-            if weight not in base.shapes:  # transformers' name for the decoder of a vision model
-                weight = weight.replace("model.language_model.", "model.")
+            weight = published_name(f"{module}.weight")
             if len(base.shapes.get(weight, ())) != 2 or not weight.startswith(layer_prefix.partition("{")[0]):
                 raise ModelError(f"tensor {name} belongs to no matrix in the model's layers")
             r = _for_module(config.get("rank_pattern"), module, config.get("r", 8))

@@ -17,6 +17,9 @@ from trueup_reference.errors import ModelError
 from trueup_reference.quantisation import FLOATS, read_format
 
 CONFIG, SINGLE, INDEX = "config.json", "model.safetensors", "model.safetensors.index.json"
+MODELOPT = "hf_quant_config.json"
+# A Qwen-VL's names in memory since transformers 4.52, which trainers and quantisers save, and the published ones.
+RENAMED = (("model.visual.", "visual."), ("model.language_model.", "model."))
 INPUT_SCALES = ("input_scale", "input_zero_point", "input_scale_ub", "activation_scale")
 CACHE_SCALE = re.compile(  # under each tool's names; q and prob are of attention's other factors
     r"(?P<layer>.*\.\d+\.)\w+\.((?P<own>[qkv]|kv|prob)(_output)?|(?P<projection>[qkv])_proj\.([qkv]|output))_scale"
@@ -70,6 +73,18 @@ def _shards(path: str | Path) -> list[Path]:
     return [file_of(path, name) for name in sorted(set(weight_map.values()))]
 
 
+def _quantisation(path: str | Path) -> Config:
+    """ModelOpt may describe it only in a file of its own."""
+    settings = read_json(file_of(path, CONFIG)).get("quantization_config")
+    if not settings and (file := _find(path, MODELOPT)):
+        settings = read_json(file).get("quantization")
+    return Config({"quantization_config": settings})
+
+
+def published_name(name: str) -> str:
+    return next((new + name.removeprefix(old) for old, new in RENAMED if name.startswith(old)), name)
+
+
 def _some(names: Collection[str]) -> str:
     return ", ".join(sorted(names)[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
 
@@ -78,8 +93,9 @@ class Tensors:
     """The tensors of a checkpoint, left on disk. Those that are quantised appear as if they were not."""
 
     def __init__(self, path: str | Path) -> None:
-        stored_format = read_format(Config(read_json(file_of(path, CONFIG))))
+        stored_format = read_format(_quantisation(path))
         self._files: dict[str, Path] = {}
+        self._spellings: dict[str, str] = {}  # of the published names, in the files
         self._headers: dict[str, tuple[str, tuple[int, ...]]] = {}
         self._offsets: dict[str, int] = {}  # of fp8 tensors in their files
         for file in _shards(path):
@@ -99,16 +115,19 @@ class Tensors:
 
     def _add(self, file: Path) -> None:
         with opened(file) as tensors:
-            for name in tensors.keys():  # noqa: SIM118  (not a mapping)
+            for spelling in tensors.keys():  # noqa: SIM118  (not a mapping)
+                name = published_name(spelling)
+                if (other := self._spellings.setdefault(name, spelling)) != spelling:
+                    raise ModelError(f"tensors {other} and {spelling} are one tensor under two names")
                 if name in self._files and not name.endswith(DERIVED):
                     raise ModelError(f"tensor {name} is in both {self._files[name].name} and {file.name}")
-                header = tensors.get_slice(name)
+                header = tensors.get_slice(spelling)
                 self._files[name], self._headers[name] = file, (header.get_dtype(), tuple(header.get_shape()))
         with file.open("rb") as stream:  # safetensors has checked this table, but cannot give fp8 to NumPy
             length = int.from_bytes(stream.read(8), "little")
             for name, entry in json.loads(stream.read(length)).items():
                 if name != "__metadata__" and entry["dtype"] == "F8_E4M3":
-                    self._offsets[name] = 8 + length + entry["data_offsets"][0]
+                    self._offsets[published_name(name)] = 8 + length + entry["data_offsets"][0]
 
     def _check(self, name: str, dtypes: tuple[str, ...], shape: tuple[int, ...]) -> None:
         if name not in self._headers:
@@ -174,4 +193,5 @@ class Tensors:
         if name in self._offsets:
             return np.array(np.memmap(file, ml_dtypes.float8_e4m3fn, "r", self._offsets[name], shape)[rows])
         with opened(file) as tensors:
-            return tensors.get_slice(name)[rows] if shape else tensors.get_tensor(name)
+            spelling = self._spellings[name]
+            return tensors.get_slice(spelling)[rows] if shape else tensors.get_tensor(spelling)

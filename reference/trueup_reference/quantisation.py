@@ -138,14 +138,20 @@ def read_format(config: Config) -> Format:
     if not config.get("quantization_config"):
         return unquantised
     section = _section(config, "quantization_config")
-    methods = ("fp8", "fbgemm_fp8", "blockwise_int8", "awq", "gptq", "mxfp4", "compressed-tensors")
-    match _among(section, "quant_method", None, *methods):
+    methods = ("fp8", "fbgemm_fp8", "blockwise_int8", "awq", "gptq", "mxfp4", "compressed-tensors", "modelopt")
+    match _among(section, "quant_method", "modelopt" if "quant_algo" in section.values else None, *methods):
         case "fp8":
             _among(section, "fmt", "e4m3", "e4m3")
             whole = section.get("weight_block_size") is None
             return one_byte("F8_E4M3", (None, None) if whole else _block(section, "weight_block_size"))
         case "fbgemm_fp8":
             return one_byte("F8_E4M3", (1, None))
+        case "modelopt":
+            if section.get("quant_algo") is None:  # only the cache was calibrated
+                return unquantised
+            wanted = "FP8 of ModelOpt's formats, here or in hf_quant_config.json"
+            section.require("quant_algo", section.get("quant_algo") in ("FP8", "fp8"), wanted)
+            return one_byte("F8_E4M3", (None, None))
         case "blockwise_int8":
             return one_byte("I8", _block(section, "weight_block_size"))
         case "awq":

@@ -52,12 +52,12 @@ def _linear(
         return _awq_or_gptq(weight, settings, draws, order)
     if method == "compressed-tensors":
         return _compressed_tensors(weight, next(iter(settings["config_groups"].values()))["weights"], draws)
-    if method not in ("fp8", "blockwise_int8"):
+    if method not in ("fp8", "modelopt", "blockwise_int8"):
         raise CannotRun(f"tiny checkpoints cannot be written with quant_method {method!r}")
     block = settings.get("weight_block_size")
-    codes, scales, meant = _bytes(weight, method == "fp8", block or (None, None), np.float32, draws)
+    codes, scales, meant = _bytes(weight, method != "blockwise_int8", block or (None, None), np.float32, draws)
     leaves = {"weight": codes} | ({"weight_scale_inv": scales} if block else {"weight_scale": scales.reshape(())})
-    static = settings.get("activation_scheme") == "static"
+    static = settings.get("activation_scheme") == "static" or method == "modelopt"
     return leaves | ({"input_scale": np.array(0.03, np.float32)} if static else {}), meant
 
 

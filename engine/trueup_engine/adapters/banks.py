@@ -7,8 +7,9 @@ from operator import itemgetter
 import torch
 from torch.nn import functional
 
-from trueup_engine.adapters.files import Adapter, Factors, plain_name
+from trueup_engine.adapters.files import Adapter, Factors
 from trueup_engine.adapters.tiles import LANE
+from trueup_engine.checkpoint import published_name
 from trueup_engine.errors import BadCheckpoint, BadOption
 from trueup_engine.groups import Share
 from trueup_engine.layers import Linear
@@ -67,7 +68,7 @@ def _projections(rank: Rank) -> Iterator[tuple[Linear, int]]:
 
 
 def _modules(linear: Linear, adapter: Adapter) -> dict[str, Module]:
-    runs = {plain_name(name): [share for _, share in run] for name, run in groupby(linear.sources, itemgetter(0))}
+    runs = {published_name(name): [share for _, share in run] for name, run in groupby(linear.sources, itemgetter(0))}
     return {name: (shares, adapter.modules.get(name)) for name, shares in runs.items()}
 
 

@@ -13,7 +13,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load
 from torch import Tensor
 
-from trueup_engine.checkpoint import locate
+from trueup_engine.checkpoint import locate, published_name
 from trueup_engine.errors import BadCheckpoint
 from trueup_engine.small_files import read_json, refuse_pointer
 
@@ -41,13 +41,8 @@ class Factors(NamedTuple):
 
 @dataclass(frozen=True)
 class Adapter:
-    modules: Mapping[str, Factors]  # by `plain_name`
+    modules: Mapping[str, Factors]  # by `published_name`
     digest: bytes  # of all that it adds to the model
-
-
-def plain_name(module: str) -> str:
-    """transformers holds a vision model's decoder under another name than its checkpoint does."""
-    return module.replace("model.language_model.", "model.", 1)
 
 
 def read_adapter(path: str | Path, dtype: torch.dtype) -> Adapter:
@@ -69,7 +64,7 @@ def read_adapter(path: str | Path, dtype: torch.dtype) -> Adapter:
     modules, digest = dict[str, Factors](), hashlib.sha256()
     for module, pair in pairs.items():
         factors = _factors(config, module, pair)
-        if (other := modules.setdefault(plain_name(module), factors)) is not factors:
+        if (other := modules.setdefault(published_name(module), factors)) is not factors:
             raise BadCheckpoint(f"tensors {other.stem}A.weight and {factors.stem}A.weight adapt the same module")
         digest.update(repr((module, factors.scale, factors.down.shape, factors.up.shape)).encode())
         for tensor in factors[:2]:

@@ -26,7 +26,8 @@ def read_quantisation(config: "Config") -> Scheme | None:
     if not config.get("quantization_config", dict, None):
         return None
     section = config.section("quantization_config")
-    return _METHODS[_one_of(section, "quant_method", _METHODS)](section)
+    unnamed = ("modelopt",) if "quant_algo" in section else ()  # it has not always given its name
+    return _METHODS[_one_of(section, "quant_method", _METHODS, *unnamed)](section)
 
 
 def _one_of(config: "Config", key: str, choices: Collection[Any], *default: Any) -> Any:
@@ -52,6 +53,17 @@ def _fp8(config: "Config") -> Scheme:
     _one_of(config, "fmt", ("e4m3",), "e4m3")
     blocks = config.get("weight_block_size", list, None) is not None
     return Scheme("bytes", "e4m3", _block(config, "weight_block_size") if blocks else (None, None))
+
+
+def _modelopt(config: "Config") -> Scheme | None:
+    """Without an algorithm, only the cache was calibrated."""
+    if (algorithm := config.get("quant_algo", str, None)) is None:
+        return None
+    if algorithm.lower() != "fp8":
+        raise config.invalid(
+            "quant_algo", "of ModelOpt's formats, here or in hf_quant_config.json, only FP8 can be read"
+        )
+    return Scheme("bytes", "e4m3", (None, None))
 
 
 def _awq(config: "Config") -> Scheme:
@@ -114,6 +126,7 @@ _METHODS: Any = MappingProxyType(
         "fbgemm_fp8": lambda config: Scheme("bytes", "e4m3", (1, None)),
         "blockwise_int8": lambda config: Scheme("bytes", "int8", _block(config, "weight_block_size")),
         "compressed-tensors": _compressed_tensors,
+        "modelopt": _modelopt,
         "awq": _awq,
         "gptq": _gptq,
         "mxfp4": lambda config: Scheme("mxfp4", "e2m1", (1, 32)),

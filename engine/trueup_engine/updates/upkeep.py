@@ -14,13 +14,12 @@ from torch import Tensor
 
 from trueup_engine.adapters import banks
 from trueup_engine.adapters.files import read_adapter
-from trueup_engine.checkpoint import locate, require_storable, require_used
+from trueup_engine.checkpoint import locate, read_config, require_storable, require_used
 from trueup_engine.errors import BadCheckpoint, BadOption, EngineError, Unsupported
 from trueup_engine.families import parse_config
 from trueup_engine.intake import Intake, Seat
 from trueup_engine.lanes import Lanes
 from trueup_engine.layout import Layout
-from trueup_engine.small_files import read_json
 from trueup_engine.spec import ModelSpec
 from trueup_engine.updates import copying, memory
 
@@ -126,7 +125,7 @@ class Upkeep(ABC):
         """Other processes get tensors through a file, of which each reads only its share."""
         if isinstance(source, str | Path):
             folder = locate(source, weights=True)
-            config = read_json(folder / "config.json", required=False)
+            config = read_config(folder, required=False)
             if config and (differing := _differences(parse_config(config), self.spec)):
                 raise BadCheckpoint(f"{folder / 'config.json'} describes another model: it differs in {differing}")
             yield folder.resolve()
