@@ -9,13 +9,15 @@ import zlib
 import numpy as np
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
+from torch.profiler import ProfilerActivity, profile
 from typer.testing import CliRunner
 
 from trueup.cli import build_app
 from trueup.draws import Draws
 from trueup.tiny import FAMILIES, write_tiny
 from trueup.verifying.images import draw_image, engine_prompt
-from trueup_engine import BadCheckpoint, BadRequest, Engine, Image, ImagePrompt
+from trueup_engine import BadCheckpoint, BadRequest, Engine, Image, ImagePrompt, pools
 from trueup_engine.backends.portable import TorchBackend
 from trueup_engine.families import parse_config
 from trueup_engine.parts import tower
@@ -105,6 +107,57 @@ def test_an_image_is_encoded_once_and_keys_the_prefix_with_its_grid(engine, monk
     prompts = [*(ImagePrompt(tokens, [Image(*each)]) for each in (same, same, turned, other)), tokens]
     assert [engine.generate([each], max_tokens=1)[0].cached_tokens for each in prompts] == [0, 36, 0, 0, 0]
     assert sum(record.op.endswith("patch_embedding") for trace in traces for record in trace.records) == 3
+
+
+@pytest.mark.parametrize(
+    ("family", "sizes"),
+    [("qwen2_vl", {"embed_dim": 160, "mlp_ratio": 4}), ("qwen2_5_vl", {"hidden_size": 160, "intermediate_size": 427})],
+)
+def test_the_tower_stays_within_the_memory_that_is_kept_for_it(family, sizes, tmp_path, monkeypatch):
+    """The published proportions, and a step with four batches of images."""
+    monkeypatch.setattr(tower, "BATCH_TOKENS", 64)
+    vision = FAMILIES[family].config["vision_config"] | sizes | {"num_heads": 2}
+    with Engine(write_tiny(family, tmp_path, vision_config=vision), "cpu", "bf16", step_tokens=512) as engine:
+        tokens, images = drawn(engine.spec, (8, 8), (4, 8), (8, 4), (8, 8), (7, 9))
+        encode, peaks = engine.runner.model.tower.tower, []
+
+        def measured(*arguments):
+            with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiled:
+                rows = encode(*arguments)
+            events = sorted(profiled.profiler.kineto_results.events(), key=lambda event: event.start_ns())
+            peaks.append(np.cumsum([event.nbytes() for event in events if event.name() == "[memory]"]).max())
+            return rows
+
+        measured.spec, engine.runner.model.tower.tower = encode.spec, measured
+        engine.logits([engine_prompt(tokens, images)])
+    assert len(peaks) == 4
+    assert 0.5 < max(peaks) / (2 * encode.spec.working_values(64)) <= 1
+
+
+def test_the_pools_leave_room_for_the_largest_image_and_for_encoded_ones():
+    spec = parse_config(NEWER)
+    tower_bytes, encoded = 2 * spec.vision.working_values(12_845_056 // 28**2), 2 * tower.KEPT_TOKENS * spec.hidden_size
+    assert pools.working_bytes(spec, torch.bfloat16, step_tokens=256) >= tower_bytes + encoded
+
+
+def test_tensors_may_have_the_names_that_transformers_holds_them_under(folder, engine, tmp_path):
+    def longer(name):
+        return f"model.{name}" if name.startswith("visual.") else name.replace("model.", "model.language_model.", 1)
+
+    published = load_file(folder / "model.safetensors")
+    renamed = {longer(name): tensor for name, tensor in published.items()}
+    save_file(renamed, write_tiny("qwen2_5_vl", tmp_path) / "model.safetensors")
+    tokens, images = drawn(engine.spec, (2, 3))
+    right = load_model(folder).logits(tokens, images=images)
+    assert np.array_equal(load_model(tmp_path).logits(tokens, images=images), right)
+    with Engine(tmp_path, "cpu") as other:
+        for _ in range(2):
+            assert np.abs(other.logits([engine_prompt(tokens, images)])[0].numpy() - right).max() < 1e-4
+            other.update_weights(renamed)
+    save_file(renamed | {"model.norm.weight": published["model.norm.weight"] + 1}, tmp_path / "model.safetensors")
+    for load, error in ((load_model, ModelError), (Engine, BadCheckpoint)):
+        with pytest.raises(error, match=r"model\.norm\.weight.* under two names"):
+            load(tmp_path)
 
 
 @pytest.mark.parametrize("family", ["qwen2_vl", "qwen2_5_vl"])

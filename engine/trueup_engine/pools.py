@@ -13,6 +13,7 @@ from torch import Tensor
 
 from trueup_engine.cache.pages import SPARE_PAGES
 from trueup_engine.errors import BadOption
+from trueup_engine.parts.tower import BATCH_TOKENS, KEPT_TOKENS
 from trueup_engine.scheduler import MOST_LOGIT_ROWS
 from trueup_engine.spec import ModelSpec, PagedState, PartSpec, RecurrentState, Retention, Storage
 
@@ -58,9 +59,7 @@ def choose_sizes(
     for mixer in mixers:
         if paged := mixer.state:
             costs[paged.retention] += _bytes(_page_layout(paged, storage))
-    # Generous float32 sizes for the widest activations, and for logits with the sampler's copies of them.
-    widest = max(part.widest for layer in model.layers for part in layer.parts) + model.hidden_size
-    working = 4 * (6 * step_tokens * widest + 4 * min(step_tokens, MOST_LOGIT_ROWS) * model.vocab_size)
+    working = working_bytes(model, storage.dtype, step_tokens)
     budget, states = spare_bytes(storage.device, working * sharers) // sharers, 0
     if slot := sum(_bytes(_slot_layout(state, storage)) for mixer in mixers if (state := mixer.recurrent_state)):
         states = limits.state_slots or min(
@@ -83,12 +82,24 @@ def choose_sizes(
     return Sizes(fixed | shared, states)
 
 
-def spare_bytes(device: torch.device, working_bytes: int) -> int:
+def working_bytes(model: ModelSpec, dtype: torch.dtype, step_tokens: int) -> int:
+    """What a rank needs besides its weights and pools."""
+    # Generous float32 sizes for the widest activations, and for logits with the sampler's copies of them.
+    widest = max(part.widest for layer in model.layers for part in layer.parts) + model.hidden_size
+    decoder = 4 * (6 * step_tokens * widest + 4 * min(step_tokens, MOST_LOGIT_ROWS) * model.vocab_size)
+    if not model.vision:
+        return decoder
+    # The tower has finished when the decoder starts, but the encoded images stay.
+    encoded = (KEPT_TOKENS + BATCH_TOKENS) * model.hidden_size
+    return max(decoder, dtype.itemsize * model.vision.working_values(BATCH_TOKENS)) + dtype.itemsize * encoded
+
+
+def spare_bytes(device: torch.device, working: int) -> int:
     """What the pools may take by default, given what a step needs besides."""
     if device.type != "cpu":
         accelerator = torch.get_device_module(device)
         accelerator.empty_cache()
-        return int(_GPU_SHARE * max(accelerator.mem_get_info(device)[0] - working_bytes, 0))
+        return int(_GPU_SHARE * max(accelerator.mem_get_info(device)[0] - working, 0))
     limits = [file.read_text().strip() for file in _CONTAINER_LIMITS if file.exists()]
     room = [int(limit) - psutil.Process().memory_info().rss for limit in limits if limit != "max"]
     return int(_CPU_SHARE * max(min([psutil.virtual_memory().available, *room]), 0))

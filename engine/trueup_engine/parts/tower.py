@@ -1,7 +1,7 @@
 """The vision tower of Qwen2-VL and Qwen2.5-VL. The first rank of the attention group holds all of it."""
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -22,6 +22,7 @@ from trueup_engine.step import Step
 from trueup_engine.weights import Weights
 
 KEPT_TOKENS = 1 << 15  # of encoded images, for later chunks and later requests
+BATCH_TOKENS = 1 << 14  # encoded at once, unless one image has more; the most that the published processors give one
 DECLINED = "tower_declined"  # an empty record: another backend than the step's has run the attention
 _EPS = 1e-6
 
@@ -46,6 +47,10 @@ class TowerSpec:
     @property
     def patch_values(self) -> int:
         return self.channels * self.frames * self.patch**2
+
+    def working_values(self, tokens: int) -> int:
+        """The most values that are alive while images of so many tokens are encoded, with float32 copies in mind."""
+        return tokens * self.merge**2 * (self.patch_values + 4 * self.width + max(16 * self.width, 8 * self.mlp_width))
 
     def token_grid(self, image: Any) -> tuple[int, int]:
         """Raises `BadRequest` unless it is an `Image` that this tower takes."""
@@ -105,14 +110,17 @@ class TowerBlock:
 
     def __call__(self, x: Tensor, attend: Segments, run: Pass) -> Tensor:
         """`run.positions` are [2, patches]: each patch's row and column."""
+        x = summed(self.index, "attention_residual", self._attention(x, attend, run), x, run)
+        return summed(self.index, "mlp_residual", self.mlp(self.norm2(x, run), run), x, run)
+
+    def _attention(self, x: Tensor, attend: Segments, run: Pass) -> Tensor:
         raw_q, raw_k, v = self.qkv(self.norm1(x, run), run).view(len(x), 3, self.heads, -1).unbind(1)
         q, k = axial_rope(run.ops, raw_q, raw_k, run.positions, self.sections, self.inv_freq)
         out = attend(q, k, v)
         if run.record:
             run.record(self.index, "rope", {"q": raw_q, "k": raw_k, "positions": run.positions.T}, {"q": q, "k": k})
             run.record(self.index, "attention", {"q": q, "k": k, "v": v}, {"out": out})
-        x = summed(self.index, "attention_residual", self.proj(out.flatten(1), run), x, run)
-        return summed(self.index, "mlp_residual", self.mlp(self.norm2(x, run), run), x, run)
+        return self.proj(out.flatten(1), run)
 
 
 class Tower:
@@ -159,6 +167,19 @@ def _able(backend: Backend, spec: AttentionSpec) -> Backend:
     return spare
 
 
+def _batches(pieces: Sequence[Piece], spec: TowerSpec) -> Iterator[dict[Image, int]]:
+    """Of images, each with its first row in the step. A few rows of a step can stand for a large image."""
+    batch, patches = dict[Image, int](), 0
+    for piece in pieces:
+        patches += len(piece.image.patches)
+        if batch and patches > BATCH_TOKENS * spec.merge**2:
+            yield batch
+            batch, patches = {}, len(piece.image.patches)
+        batch[piece.image] = piece.rows.start
+    if batch:
+        yield batch
+
+
 class ImageRows:
     """Puts the tower's results in the place of their placeholders. Ranks without the tower put zeros."""
 
@@ -178,7 +199,7 @@ class ImageRows:
 
     def _encode(self, tower: Tower, pieces: Sequence[Piece], run: Pass) -> None:
         wanted = {piece.image.digest: piece for piece in pieces}
-        if new := {piece.image: piece.rows.start for digest, piece in wanted.items() if digest not in self.kept}:
+        for new in _batches([piece for digest, piece in wanted.items() if digest not in self.kept], tower.spec):
             self.kept |= {image.digest: rows.clone() for image, rows in zip(new, tower(new, run), strict=True)}
         for digest in wanted:
             self.kept[digest] = self.kept.pop(digest)
