@@ -3,17 +3,19 @@
 import json
 import math
 
+import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
 from trueup.engine_faults.attention_variants import FAULTS
 from trueup.tiny import FAMILIES, write_tiny
+from trueup.tiny.quantising import quantise
 from trueup.verifying.checks import verify_here
 from trueup.verifying.driving import Driver
 from trueup.verifying.plan import Plan
 from trueup_engine import Engine, EngineError
 from trueup_engine.families import parse_config
-from trueup_reference import ModelError
+from trueup_reference import ModelError, load_model
 from trueup_reference.families import read_decoder
 
 
@@ -152,6 +154,28 @@ def test_llama4_as_published_and_the_first_bailing_verify(tmp_path):
     bailing = write_tiny("bailing_moe", tmp_path / "bailing", architectures=["BailingMoeForCausalLM"], **absent)
     for folder in (llama, bailing):
         assert verify_here(Plan(str(folder), "cpu", "fp32", tokens=40)).verdict == "pass"
+
+
+def test_llama4_under_compressed_tensors_has_a_module_for_each_expert(tmp_path):
+    folder, twin = (write_tiny("llama4", tmp_path / name) for name in ("stored", "meant"))
+    tensors, experts = load_file(folder / "model.safetensors"), "model.layers.0.feed_forward.experts"
+    gates, ups = np.split(tensors.pop(f"{experts}.gate_up_proj"), 2, axis=2)
+    for leaf, stack in {"gate": gates, "up": ups, "down": tensors.pop(f"{experts}.down_proj")}.items():
+        tensors |= {f"{experts}.{index}.{leaf}_proj.weight": each.T for index, each in enumerate(stack)}
+    settings = FAMILIES["llama-fp8-channel"].config["quantization_config"]
+    stored, meant = quantise(tensors, settings, 0)
+    save_file({f"language_model.{name}": each for name, each in stored.items()}, folder / "model.safetensors")
+    config = {"model_type": "llama4", "text_config": dict(FAMILIES["llama4"].config), "quantization_config": settings}
+    (folder / "config.json").write_text(json.dumps(config))
+
+    def fused(*leaves):
+        rows = ([meant.pop(f"{experts}.{index}.{leaf}_proj.weight") for leaf in leaves] for index in range(len(ups)))
+        return np.stack([np.concatenate(each).T for each in rows])
+
+    meant |= {f"{experts}.gate_up_proj": fused("gate", "up"), f"{experts}.down_proj": fused("down")}
+    save_file({name: np.ascontiguousarray(each) for name, each in meant.items()}, twin / "model.safetensors")
+    assert np.abs(load_model(folder).logits(range(30)) - load_model(twin).logits(range(30))).max() < 1e-10
+    assert verify_here(Plan(str(folder), "cpu", "fp32", tokens=24)).verdict == "pass"
 
 
 @pytest.mark.parametrize(

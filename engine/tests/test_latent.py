@@ -51,19 +51,29 @@ V32 = V3 | {  # deepseek-ai/DeepSeek-V3.2
     "architectures": ["DeepseekV32ForCausalLM"], "model_type": "deepseek_v32", "index_head_dim": 128,
     "index_n_heads": 64, "index_topk": 2048, "quantization_config": FP8 | {"scale_fmt": "ue8m0"},
 }
+K2 = V3 | {  # moonshotai/Kimi-K2-Instruct
+    "model_type": "kimi_k2", "first_k_dense_replace": 1, "max_position_embeddings": 131072, "n_group": 1,
+    "n_routed_experts": 384, "num_attention_heads": 64, "num_key_value_heads": 64, "num_nextn_predict_layers": 0,
+    "rope_scaling": V3["rope_scaling"] | {"beta_fast": 1.0, "beta_slow": 1.0, "factor": 32.0}, "rope_theta": 50000.0,
+    "routed_scaling_factor": 2.827, "topk_group": 1, "vocab_size": 163840,
+}
 # fmt: on
 
 
-@pytest.mark.parametrize(("config", "billions"), [(V2_LITE, 15.7), (V2, 235.7), (V3, 671.0), (V32, 671.9)])
+@pytest.mark.parametrize(
+    ("config", "billions"), [(V2_LITE, 15.7), (V2, 235.7), (V3, 671.0), (V32, 671.9), (K2, 1026.4)]
+)
 def test_published_configs(config, billions):
     spec, decoder = parse_config(config), read_decoder(config)
     assert sum(map(math.prod, decoder.shapes().values())) / 1e9 == pytest.approx(billions, abs=0.05)
     mixer, reference = spec.layers[0].mixer, decoder.layers[0][0].body
-    scale = (1 + 0.1 * config["rope_scaling"]["mscale"] * math.log(40)) ** 2 / math.sqrt(192)
+    scale = (1 + 0.1 * config["rope_scaling"]["mscale"] * math.log(config["rope_scaling"]["factor"])) ** 2 / math.sqrt(
+        192
+    )
     assert [mixer.scale, reference.scale, mixer.rope.factor] == pytest.approx([scale, scale, 1])
     assert mixer.rope.inv_freq == pytest.approx(reference.rotary.inv_freq)
     assert (mixer.state.shapes, mixer.state.unquantised) == (((1, 576),), ((1, 128),) * (config is V32))
-    assert spec.unused == decoder.unused == ("model.layers.61.",) * (billions > 600)
+    assert spec.unused == decoder.unused == ("model.layers.61.",) * config.get("num_nextn_predict_layers", 0)
 
 
 @pytest.mark.parametrize(

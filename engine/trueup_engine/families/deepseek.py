@@ -129,6 +129,7 @@ FAMILIES = MappingProxyType(
     {
         "deepseek_v2": DeepSeekV2(("DeepseekV2ForCausalLM",), 2048, dense_layers=0, shared_experts=2, draft_layers=0),
         "deepseek_v3": DeepSeek(("DeepseekV3ForCausalLM",), 4096),
+        "kimi_k2": DeepSeek(("DeepseekV3ForCausalLM",), 4096),
         "deepseek_v32": DeepSeek(("DeepseekV32ForCausalLM",), 163840, indexed=True),
     }
 )

@@ -24,6 +24,7 @@ from trueup_engine.spec import LayerSpec, ModelSpec, Rope
 
 _KINDS = ("full_attention", "chunked_attention")
 _BLOCK = LAYER + "feed_forward"
+_SEPARATE = MappingProxyType(expert_names(_BLOCK, "router", shared="shared_expert"))
 _NAMES: Mapping[str, tuple[str, ...]] = MappingProxyType(
     {
         **WEIGHT_NAMES,
@@ -67,7 +68,8 @@ def _read_mixers(config: Config, heads: tuple[int, int, int], rope: Rope) -> lis
 class Llama4Text:
     architectures = ("Llama4ForCausalLM",)
 
-    def read(self, config: Config) -> ModelSpec:
+    def read(self, config: Config, whole: Config | None = None) -> ModelSpec:
+        """`whole` holds `config` as its text_config."""
         heads, trained = read_heads(config, 128), config.positive("max_position_embeddings", int, 131072)
         rope, length = read_rope(config, heads[2], trained, theta=500_000.0)
         if 2 * len(rope.inv_freq) != heads[2]:
@@ -79,11 +81,14 @@ class Llama4Text:
         routing = read_routing(config, scoring="sigmoid")
         if routing.renormalise:
             raise config.invalid("norm_topk_prob", "this family does not renormalise")
-        expert = read_expert(config, "intermediate_size", layout="fused", weigh_input=True)
+        # compressed-tensors quantises only linear layers, so under it each expert has its own.
+        method = (whole or config).section("quantization_config").get("quant_method", str, "")
+        layout, names = ("separate", {**_NAMES, **_SEPARATE}) if method == "compressed-tensors" else ("fused", _NAMES)
+        expert = read_expert(config, "intermediate_size", layout=layout, weigh_input=True)
         mixture = Mixture(routing, expert, shared_mlp(config, expert.width))
         dense = GatedMlp(config.positive("intermediate_size_mlp", int, 16384), read_activation(config))
         layers = (LayerSpec(mixer, mixture if layer in sparse else dense) for layer, mixer in enumerate(mixers))
-        return read_model(config, layers, length, _NAMES, ("rms_norm_eps", 1e-5))
+        return read_model(config, layers, length, names, ("rms_norm_eps", 1e-5))
 
 
 class Llama4:
@@ -93,7 +98,7 @@ class Llama4:
 
     def read(self, config: Config) -> ModelSpec:
         section = config.section("text_config")
-        text = Llama4Text().read(section)
+        text = Llama4Text().read(section, config)
         section.refuse_unread_maths()
         if config.get("tie_word_embeddings", bool, False) and not text.tied_head:
             raise config.invalid("tie_word_embeddings", "text_config must agree")

@@ -109,6 +109,7 @@ FAMILIES = MappingProxyType(
     {
         "deepseek_v2": Family(("DeepseekV2ForCausalLM",), _v2, V2),
         "deepseek_v3": Family(("DeepseekV3ForCausalLM",), _v3, V3),
+        "kimi_k2": Family(("DeepseekV3ForCausalLM",), _v3, V3),
         "deepseek_v32": Family(("DeepseekV32ForCausalLM",), _v3, V32),
     }
 )

@@ -47,9 +47,13 @@ def _text(config: Config) -> Decoder:
     mixers, step = _mixers(config), config.count("interleave_moe_layer_step", 1)
     sparse = config.get("moe_layers", list(range(step - 1, len(mixers), step)))
     config.require("moe_layers", isinstance(sparse, list) and all(type(n) is int for n in sparse), "a list of layers")
+    # compressed-tensors quantises only linear layers, so under it each expert has its own.
+    quantised = config.get("quantization_config")
+    apart = isinstance(quantised, dict) and quantised.get("quant_method") == "compressed-tensors"
+    layout = "separate" if apart else "fused"
     mixture = Mixture(
         router(config, "feed_forward.router", scoring="sigmoid"),
-        experts(config, "feed_forward.experts", "intermediate_size", layout="fused", weigh_input=True),
+        experts(config, "feed_forward.experts", "intermediate_size", layout=layout, weigh_input=True),
         shared_mlp(config, config.count("intermediate_size"), "feed_forward.shared_expert"),
     )
     dense = mlp(config, module="feed_forward", width=config.count("intermediate_size_mlp"))
@@ -59,7 +63,8 @@ def _text(config: Config) -> Decoder:
 def _published(config: Config) -> Decoder:
     """With a vision tower, which stays on disk."""
     config.require("text_config", isinstance(config.get("text_config"), dict), "the language model's settings")
-    text = read_decoder(config.get("text_config") | {"model_type": "llama4_text", "architectures": None})
+    own = {"model_type": "llama4_text", "architectures": None, "quantization_config": config.get("quantization_config")}
+    text = read_decoder(config.get("text_config") | own)
     names = {name: f"language_model.{getattr(text, name)}" for name in ("embedding", "head", "layer_prefix")}
     norm = replace(text.norm, name=f"language_model.{text.norm.name}")
     return replace(text, **names, norm=norm, unused=("vision_model.", "multi_modal_projector."))  # type: ignore[arg-type]
