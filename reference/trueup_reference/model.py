@@ -46,6 +46,22 @@ class Model:
     ) -> list[np.ndarray]:
         """`logits` for separate sequences, each under its own observer, in one pass over the weights."""
         observers = [Call.compute] * len(sequences) if observers is None else observers
+        states = self._final_states(sequences, observers, images)
+        logits = [np.empty((len(x), self.decoder.vocabulary)) for x in states]
+        for index, call in self._head_calls(states):
+            logits[index][:, call.columns] = observers[index](call)
+        for out in logits:
+            out *= self.decoder.logit_scale
+        return logits
+
+    def observe(self, sequences: Sequence[ArrayLike], observers: Sequence[Observer]) -> None:
+        """The same calls, without the memory for the logits."""
+        for index, call in self._head_calls(self._final_states(sequences, observers, None)):
+            observers[index](call)
+
+    def _final_states(
+        self, sequences: Sequence[ArrayLike], observers: Sequence[Observer], images: Sequence[Sequence[Image]] | None
+    ) -> list[np.ndarray]:
         prompts = [self._checked(token_ids) for token_ids in sequences]
         states = [
             observer(Call(None, self.decoder.embedding, "embedding", {}, {"rows": rows}, {}))
@@ -60,16 +76,14 @@ class Model:
         for layer, parts in enumerate(self.decoder.layers):
             for part in parts:
                 states = self._through(part, layer, states, observers, positions, self.decoder.layer_prefix)
-        states = self._through(self.decoder.norm, None, states, observers, feeds_head=True)
+        return self._through(self.decoder.norm, None, states, observers, feeds_head=True)
 
-        logits = [np.empty((len(x), self.decoder.vocabulary)) for x in states]
+    def _head_calls(self, states: Sequence[np.ndarray]) -> Iterator[tuple[int, Call]]:
+        """Each with its sequence's index."""
         for block in _blocks(self.decoder):
             weights = {"weight": self.tensors.read(self.head, block)}
-            for out, x, observer in zip(logits, states, observers, strict=True):
-                out[:, block] = observer(Call(None, self.decoder.head, "linear", {"x": x}, weights, {}, block))
-        for out in logits:
-            out *= self.decoder.logit_scale
-        return logits
+            for index, x in enumerate(states):
+                yield index, Call(None, self.decoder.head, "linear", {"x": x}, weights, {}, block)
 
     def encode(self, images: Sequence[Image], observers: Sequence[Observer]) -> list[np.ndarray]:
         """The tower's rows [tokens, width] for each image. A call's `layer` is then the block of the tower."""

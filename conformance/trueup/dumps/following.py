@@ -129,7 +129,7 @@ class Follower:
 
     def _through_model(self, observers: Sequence[Observer]) -> None:
         sequences = [self.dump.tokens] * len(observers)
-        self.model.logits_of_each(sequences, [partial(self._head_rows, each) for each in observers])
+        self.model.observe(sequences, [partial(self._head_rows, each) for each in observers])
 
     def _head_rows(self, observer: Observer, call: Call) -> Any:
         """The head is computed only for the tokens whose logits were dumped."""
