@@ -78,7 +78,7 @@ def measure(copies: list[QuantisedMatrix], tokens: int, bandwidth: float, rate: 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--tokens", type=int, nargs="+", default=[1, 16, 4096])
+    parser.add_argument("--tokens", type=int, nargs="+", default=[1, 16, 128, 4096])
     counts = parser.parse_args().tokens
     if not torch.cuda.is_available() or min(counts) < 1:
         parser.error("this needs a CUDA GPU, and at least one token")

@@ -5,10 +5,11 @@ from types import SimpleNamespace
 
 import torch
 import triton
+from compile_for_gpu import spilled_bytes
 from triton.backends.compiler import GPUTarget
 
 from trueup_engine.kernels import interpreter
-from trueup_engine.kernels.launchers import quantised
+from trueup_engine.kernels.launchers import quantised, quantised_hopper
 from trueup_engine.ops.quantised import BITS, pack
 
 BF16, FP16, FP32, SHARED_BYTES = torch.bfloat16, torch.float16, torch.float32, 232448
@@ -24,29 +25,45 @@ RARE = [
     (FP32, 40, 512, "uint4", 128, FP16),
     (BF16, 600, 512, "e4m3", 1024, FP32),
 ]
+# Those that Hopper's own kernels take.
+OWN = [
+    (BF16, 1, 512, "uint4", 128, FP16),
+    (BF16, 16, 512, "e2m1", 32, torch.uint8),
+    (BF16, 128, 512, "e4m3", 128, FP32),
+]
+
+
+def first_kernel(case, is_hopper):
+    dtype, tokens, rows, encoding, group, scale_dtype = case
+    kernels = []
+    triton.JITFunction.__getitem__ = lambda self, grid: (
+        lambda *args, **kwargs: kernels or kernels.append(self.run(*args, grid=grid, warmup=True, **kwargs))
+    )
+    quantised._chip = lambda device: quantised.Chip(132, SHARED_BYTES, is_hopper)
+    words = pack(torch.zeros(rows, 1024, dtype=torch.uint8), BITS[encoding])
+    scales = torch.ones(-(-1024 // group), rows, dtype=scale_dtype)
+    zeros = scales.byte() if encoding == "uint4" else None
+    quantised.quantised_linear(torch.zeros(tokens, 1024, dtype=dtype), words, scales, zeros, encoding, group)
+    assert kernels[0].metadata.shared <= SHARED_BYTES and "tf32" not in kernels[0].asm["ptx"], case
+    return kernels[0]
 
 
 def main(rare):
     interpreter.enable = lambda: None
-    quantised.launch_options = lambda device: {"EARLY": True, "launch_pdl": True, "enable_fp_fusion": True}
-    quantised._chip = lambda device: (132, SHARED_BYTES)
-    target, kernels = GPUTarget("cuda", 90, 32), []
+    options = {"EARLY": True, "launch_pdl": True, "enable_fp_fusion": True}
+    quantised.launch_options = quantised_hopper.launch_options = lambda device: options
+    target = GPUTarget("cuda", 90, 32)
     triton.runtime.driver.set_active(
         SimpleNamespace(get_current_target=lambda: target, get_current_device=int, get_current_stream=int)
     )
-    triton.JITFunction.__getitem__ = lambda self, grid: (
-        lambda *args, **kwargs: kernels.append(self.run(*args, grid=grid, warmup=True, **kwargs))
-    )
     for case in RARE if rare else USUAL:
-        dtype, tokens, rows, encoding, group, scale_dtype = case
-        words = pack(torch.zeros(rows, 1024, dtype=torch.uint8), BITS[encoding])
-        scales = torch.ones(-(-1024 // group), rows, dtype=scale_dtype)
-        zeros = scales.byte() if encoding == "uint4" else None
-        kernels.clear()
-        quantised.quantised_linear(torch.zeros(tokens, 1024, dtype=dtype), words, scales, zeros, encoding, group)
-        assert kernels[0].metadata.shared <= SHARED_BYTES and "tf32" not in kernels[0].asm["ptx"], case
-        loop = kernels[0].asm["ttgir"].partition("scf.for")[2].partition("scf.yield")[0]
+        loop = first_kernel(case, False).asm["ttgir"].partition("scf.for")[2].partition("scf.yield")[0]
         assert rare or ("async_copy" in loop and "local_alloc" not in loop and "tt.load" not in loop), case
+    for case in OWN:
+        kernel = first_kernel(case, True)
+        assert kernel.name == ("vector_matmul" if case[1] == 1 else "ring_matmul") and not spilled_bytes(kernel), case
+        # Short of registers, the assembler waits after every product.
+        assert 2 * kernel.asm["sass"].count("WARPGROUP.DEPBAR") <= kernel.asm["sass"].count("HGMMA"), case
 
 
 if __name__ == "__main__":  # usage: [rare]

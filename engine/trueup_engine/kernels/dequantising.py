@@ -189,8 +189,8 @@ def load_weights(
     zero = None if zeros is None else _by_field(_load_narrow(zeros, start, at, place), FIELDS)
     tiles = ()
     for field in tl.static_range(FIELDS):
-        own_scale = None if scales is None else scale[field]
-        own_zero = None if zeros is None else zero[field]
+        own_scale = None if scale is None else scale[field]
+        own_zero = None if zero is None else zero[field]
         tiles += (weights_of(packed, own_scale, own_zero, field, DTYPE, ENCODING),)
     if FIELDS == 2:
         whole = tl.join(tiles[0], tiles[1]).permute(0, 2, 1)

@@ -1,7 +1,7 @@
 """Products with quantised weights, which are dequantised in registers."""
 
-# Triton reads annotations as instructions.
-# mypy: disable-error-code="no-untyped-def, assignment"
+# Triton reads annotations as instructions, and its tuples grow at compile time.
+# mypy: disable-error-code="no-untyped-def, assignment, var-annotated"
 import triton
 import triton.language as tl
 
@@ -86,13 +86,16 @@ def quantised_matmul(
 
 
 @triton.jit(do_not_specialize=["splits"])
-def add_splits(parts, bias, out, rows, splits, BLOCK: tl.constexpr, MOST: tl.constexpr, EARLY: tl.constexpr):
-    row, split = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK), tl.arange(0, MOST)[:, None]
-    token, tokens = tl.program_id(1), tl.num_programs(1)
-    offset = 0.0 if bias is None else tl.load(bias + row, mask=row < rows).to(tl.float32)
+def add_splits(parts, bias, out, count, rows, splits, BLOCK: tl.constexpr, MOST: tl.constexpr, EARLY: tl.constexpr):
+    """`parts` is [splits, count]. All the loads come first, so that their latencies overlap."""
+    at, each = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK), ()
     await_inputs(EARLY)
-    each = tl.load(parts + (split * tokens + token) * rows + row, mask=(split < splits) & (row < rows), other=0.0)
-    tl.store(out + token * rows + row, tl.sum(each, 0) + offset, mask=row < rows)
+    for split in tl.static_range(MOST):
+        each += (tl.load(parts + split * count + at, mask=(at < count) & (split < splits), other=0.0),)
+    total = 0.0 if bias is None else tl.load(bias + at % rows).to(tl.float32)
+    for split in tl.static_range(MOST):
+        total += each[split]
+    tl.store(out + at, total, mask=at < count)
 
 
 @triton.jit

@@ -1,6 +1,7 @@
 """Launches the products with quantised weights."""
 
-from functools import cache
+from collections.abc import Callable
+from functools import cache, partial
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
@@ -9,11 +10,19 @@ from torch import Tensor
 from torch.nn import functional
 
 from trueup_engine.kernels import interpreter, launch_options, load
+from trueup_engine.kernels.launchers import quantised_hopper as hopper
 from trueup_engine.ops.quantised import BITS, LANES, QuantisedMatrix
+from trueup_engine.powers import power_of_two
 
-# Beyond this many tokens, dequantising for cuBLAS costs less than cuBLAS saves.
+# Beyond this many tokens for the portable kernel, dequantising for cuBLAS costs less than cuBLAS saves.
 MOST_FUSED_TOKENS = 512
-_MOST_SPLITS = 16
+_Launch = Callable[[Tensor, QuantisedMatrix, Tensor | None, Tensor], None]
+
+
+class Chip(NamedTuple):
+    processors: int
+    shared_bytes: int  # that a program may use
+    is_hopper: bool
 
 
 class Tile(NamedTuple):
@@ -37,19 +46,18 @@ def aligned(weight: QuantisedMatrix) -> bool:
 
 
 @cache
-def _chip(device: torch.device) -> tuple[int, int]:
-    """Its multiprocessors, and the bytes of shared memory that a program may use."""
+def _chip(device: torch.device) -> Chip:
     properties: Any = torch.cuda.get_device_properties(device)
-    return properties.multi_processor_count, properties.shared_memory_per_block_optin
+    return Chip(properties.multi_processor_count, properties.shared_memory_per_block_optin, properties.major == 9)
 
 
 def choose_tile(x: Tensor, weight: QuantisedMatrix) -> Tile:
-    """Tuned on an H100. A warp has 16 rows, and the sum is split until the chip is full."""
+    """For the portable kernel, tuned on an H100. A warp has 16 rows, and the sum is split until the chip is full."""
     (chunks, rows, _), bits = weight.words.shape, BITS[weight.encoding]
-    tokens = min(256, max(8, 1 << (len(x) - 1).bit_length()))
+    tokens = min(256, power_of_two(len(x), 8))
     if interpreter.is_on():  # few large programs, but long sums are still split
-        return Tile(min(1024, max(16, 1 << (rows - 1).bit_length())), max(16, tokens), 4, 1, min(3, -(-chunks // 8)))
-    processors, shared = _chip(x.device)
+        return Tile(min(1024, power_of_two(rows, 16)), max(16, tokens), 4, 1, min(3, -(-chunks // 8)))
+    processors, shared, _ = _chip(x.device)
     if x.dtype == torch.float32 or (weight.group % LANES and group_of(weight)):  # these need many more registers
         height, tokens, stages, resident = 64, 16, 2, 2
     elif tokens <= 16:
@@ -59,8 +67,8 @@ def choose_tile(x: Tensor, weight: QuantisedMatrix) -> Tile:
         height, tokens = 128, tokens if shared > 220_000 else min(tokens, 64)
         stages, resident = 3 if tokens == 256 or shared < 220_000 else 4, 2 if tokens <= 64 else 1
     tiles = -(-rows // height) * -(-len(x) // tokens)
-    splits = max(1, min(_MOST_SPLITS, resident * processors // tiles, chunks // 4))
-    return Tile(height, tokens, height // 16, stages, splits)
+    splits = max(1, min(hopper.MOST_SPLITS, resident * processors // tiles, chunks // 4))
+    return Tile(height, tokens, height // 16, stages, -(-chunks // -(-chunks // splits)))  # no split is empty
 
 
 def quantised_linear(
@@ -77,27 +85,49 @@ def quantised_linear(
     weight = QuantisedMatrix(words.contiguous(), scales.contiguous(), zeros, encoding, group, x.shape[1])
     if not len(x):
         return x.new_empty(0, weight.shape[0])
+    x = x if x.stride(1) == 1 else x.contiguous()
+    if not interpreter.is_on() and _chip(x.device).is_hopper and hopper.takes(x, weight):
+        return on_hopper(x, weight, bias)
     if len(x) > MOST_FUSED_TOKENS:
         return through_scratch(x, weight, bias)
-    return fused(x, weight, bias, choose_tile(x, weight))
+    tile = choose_tile(x, weight)
+    return in_splits(partial(by_tiles, tile=tile), x, weight, bias, tile.splits)
 
 
-def fused(x: Tensor, weight: QuantisedMatrix, bias: Tensor | None, tile: Tile) -> Tensor:
-    kernels, options = load("quantised", x.device), launch_options(x.device)
-    x, tokens, (chunks, rows, _) = x if x.stride(1) == 1 else x.contiguous(), len(x), weight.words.shape
-    span = -(-chunks // tile.splits)
-    splits, out = -(-chunks // span), x.new_empty(tokens, rows)
-    parts = out if splits == 1 else x.new_empty(splits, tokens, rows, dtype=torch.float32)
-    kernels.quantised_matmul[-(-rows // tile.rows) * -(-tokens // tile.tokens), splits](
-        x, weight.words, weight.scales, weight.zeros, bias if splits == 1 else None, parts,
-        tokens, rows, weight.columns, x.stride(0), span, weight.encoding, group_of(weight),
-        tile.rows, tile.tokens, tile.ahead, aligned(weight), tile.stages,
-        num_warps=tile.warps, num_stages=tile.stages, **options,
+def on_hopper(x: Tensor, weight: QuantisedMatrix, bias: Tensor | None) -> Tensor:
+    processors = _chip(x.device).processors
+    if vector := hopper.choose_vector(len(x), weight, processors):
+        return hopper.by_vector(x, weight, bias, vector)
+    ring = hopper.choose_ring(len(x), weight, processors)
+    return in_splits(partial(hopper.by_ring, plan=ring, processors=processors), x, weight, bias, ring.splits)
+
+
+def in_splits(launch: _Launch, x: Tensor, weight: QuantisedMatrix, bias: Tensor | None, splits: int) -> Tensor:
+    """`launch` fills [splits, tokens, rows]. The splits are added in a fixed order, so a result never varies."""
+    out = x.new_empty(len(x), weight.shape[0])
+    if splits == 1:
+        launch(x, weight, bias, out)
+        return out
+    parts = x.new_empty(splits, *out.shape, dtype=torch.float32)
+    launch(x, weight, None, parts)
+    most, warps = power_of_two(splits), 8 if len(x) > 32 else 4
+    # Programs of few registers fit beside the product's, and so let the next product start.
+    block = 1 << 16 if interpreter.is_on() else 128 * warps * max(1, 8 // most)
+    load("quantised", x.device).add_splits[(-(-out.numel() // block),)](
+        parts, bias, out, out.numel(), out.shape[1], splits, block, most,
+        num_warps=warps, maxnreg=56 if most <= 8 else 88, **launch_options(x.device),
     )  # fmt: skip
-    if splits > 1:
-        block = 4096 if interpreter.is_on() else 512
-        kernels.add_splits[-(-rows // block), tokens](parts, bias, out, rows, splits, block, _MOST_SPLITS, **options)
     return out
+
+
+def by_tiles(x: Tensor, weight: QuantisedMatrix, bias: Tensor | None, out: Tensor, tile: Tile) -> None:
+    tokens, (chunks, rows, _) = len(x), weight.words.shape
+    load("quantised", x.device).quantised_matmul[-(-rows // tile.rows) * -(-tokens // tile.tokens), tile.splits](
+        x, weight.words, weight.scales, weight.zeros, bias, out,
+        tokens, rows, weight.columns, x.stride(0), -(-chunks // tile.splits), weight.encoding, group_of(weight),
+        tile.rows, tile.tokens, tile.ahead, aligned(weight), tile.stages,
+        num_warps=tile.warps, num_stages=tile.stages, **launch_options(x.device),
+    )  # fmt: skip
 
 
 def through_scratch(x: Tensor, weight: QuantisedMatrix, bias: Tensor | None) -> Tensor:

@@ -1,0 +1,193 @@
+"""Hopper's product with quantised weights. One warp keeps a ring of shared memory filled, and teams of four drain it.
+
+A team has 64 rows. It dequantises them into the left operand of the tensor cores, which read the tokens from the ring.
+The teams drift apart, so that one's dequantising overlaps another's products.
+
+`boxes` and `ring` list x, the words, and perhaps the scales and the zero points. A step is 128 columns, and one stage.
+`work` is the kernel's tokens, rows, steps, span and items.
+"""
+
+# Triton reads annotations as instructions, and its tuples grow at compile time.
+# mypy: disable-error-code="no-untyped-def, assignment, var-annotated"
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia import hopper
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier
+
+from trueup_engine.kernels.dependence import admit_next, await_inputs
+from trueup_engine.kernels.dequantising import as_float, fields_of, lift, weights_of
+from trueup_engine.kernels.hopper import advance, await_products, load_box, team_layout
+
+
+@gluon.constexpr_function
+def _bytes_of(boxes):
+    return sum(box.block_type.nbytes for box in boxes)
+
+
+@gluon.constexpr_function
+def _rows_across():
+    """The layout of [1, 64] in which each of a team's threads has the rows that it has in the tensor cores."""
+    return gl.DistributedLinearLayout(
+        [[0, 8]], [[0, 0], [0, 0], [0, 1], [0, 2], [0, 4]], [[0, 16], [0, 32]], [], [1, 64]
+    )
+
+
+@gluon.jit
+def _item(item, work, TEAMS: gl.constexpr, TOKENS: gl.constexpr):
+    """Its split, first row and first token, and its range of steps."""
+    tokens, rows, steps, span, _ = work
+    across, down = gl.cdiv(tokens, TOKENS), gl.cdiv(rows, 64 * TEAMS)
+    split = item // across // down
+    start, token = item // across % down * (64 * TEAMS), item % across * TOKENS
+    return split, start, token, split * span, gl.minimum((split + 1) * span, steps)
+
+
+@gluon.jit
+def _fetch_weights(boxes, ring, full, stage, rows, start, step, TEAMS: gl.constexpr, GROUP: gl.constexpr):
+    """Also announces the bytes of x. A box that runs past the last row gets the next chunk's first ones."""
+    PIECES: gl.constexpr = ring[1].shape[0] // full.shape[0]
+    PER_CHUNK: gl.constexpr = 64 * TEAMS // ring[1].shape[1]
+    ready = full.index(stage)
+    mbarrier.expect(ready, _bytes_of(boxes) + (PIECES - 1) * boxes[1].block_type.nbytes)
+    for piece in gl.static_range(PIECES):
+        chunk = step * (PIECES // PER_CHUNK) + piece // PER_CHUNK
+        corner = chunk * rows + start + piece % PER_CHUNK * 64, 0
+        load_box(boxes[1], corner, ready, ring[1].index(stage * PIECES + piece))
+    for nth in gl.static_range(2, len(boxes)):
+        group = step * ring[2].shape[1] // max(1, GROUP // 128)
+        load_box(boxes[nth], (group, start), ready, ring[nth].index(stage))
+
+
+@gluon.jit
+def _fill(boxes, ring, full, empty, work, TEAMS: gl.constexpr, GROUP: gl.constexpr, EARLY: gl.constexpr):
+    TOKENS: gl.constexpr = ring[0].shape[1]
+    rows, items = work[1], work[4]
+    stage, phase = 0, 1
+    for item in range(gl.program_id(0), items, gl.num_programs(0)):
+        _split, start, token, begin, end = _item(item, work, TEAMS, TOKENS)
+        # The first steps' weights come while the kernel before still runs. More would hold up x behind them.
+        head = gl.where(item == gl.program_id(0), gl.minimum(2 if TOKENS <= 32 else 1, end - begin), 0)
+        for nth in range(head):
+            _fetch_weights(boxes, ring, full, nth, rows, start, begin + nth, TEAMS, GROUP)
+        await_inputs(EARLY)
+        for step in range(begin, end):
+            mbarrier.wait(empty.index(stage), phase)
+            if step >= begin + head:
+                _fetch_weights(boxes, ring, full, stage, rows, start, step, TEAMS, GROUP)
+            load_box(boxes[0], (token, step * 128), full.index(stage), ring[0].index(stage))
+            stage, phase = advance(stage, phase, full.shape[0])
+
+
+@gluon.jit
+def _column(groups, NTH: gl.constexpr, TEAM: gl.constexpr, LAYOUT: gl.constexpr):
+    """A team's scales or zero points of one group. Triton 3.6 misreads such a buffer if it is transposed first."""
+    values = groups.slice(NTH, 1).slice(64 * TEAM, 64, 1).load(_rows_across())
+    return gl.convert_layout(values.permute(1, 0), LAYOUT, assert_trivial=True)
+
+
+@gluon.jit
+def _step(ring, stage, sums, TEAM: gl.constexpr, TEAMS: gl.constexpr, ENCODING: gl.constexpr):
+    """Adds a stage's products, 32 columns at a time. With few tokens their sum is scaled, and not the many weights."""
+    SUMS: gl.constexpr = sums.type.layout
+    LEFT: gl.constexpr = gl.DotOperandLayout(0, SUMS, 2)
+    FIELDS: gl.constexpr = fields_of(ENCODING)
+    PER_CHUNK: gl.constexpr = 64 * TEAMS // ring[1].shape[1]
+    GROUPS: gl.constexpr = ring[2].shape[1] if len(ring) > 2 else 0
+    LATE: gl.constexpr = GROUPS == 1 and sums.shape[1] <= 32
+    # Waiting for the part before frees its registers. That is needed with three teams, and helps with zero points.
+    SPARING: gl.constexpr = sums.shape[1] == 128 and (TEAMS > 2 or len(ring) > 3)
+    total = sums
+    for part in gl.static_range(4):
+        if part % FIELDS == 0:
+            words = ring[1].index((stage * (4 // FIELDS) + part // FIELDS) * PER_CHUNK + TEAM % PER_CHUNK)
+            packed = words.slice(TEAM // PER_CHUNK * 64, 64).load(LEFT)
+        if part * max(1, GROUPS) % 4 == 0:
+            scale = None if LATE or GROUPS == 0 else _column(ring[2].index(stage), part * GROUPS // 4, TEAM, LEFT)
+            zero = _column(ring[3].index(stage), part * GROUPS // 4, TEAM, LEFT) if len(ring) > 3 else None
+        left = weights_of(packed, scale, zero, part % FIELDS, ring[0].dtype, ENCODING)
+        right = ring[0].index(stage).slice(32 * part, 32, 1).permute((1, 0))
+        total = hopper.warpgroup_mma(left, right, total, use_acc=part > 0 or not LATE, is_async=True)
+        if SPARING and (part == 1 or part == 2):
+            await_products(1)
+    factor = as_float(_column(ring[2].index(stage), 0, TEAM, SUMS)) if LATE else None
+    total = hopper.warpgroup_mma_wait(0, deps=[total])
+    return sums + total * factor if LATE else total
+
+
+@gluon.jit
+def _store(out, sums, start, first, tokens, rows, TEAMS: gl.constexpr):
+    """Many sums are turned, so that a thread has 16 bytes of one token. In float32 that only saves registers."""
+    sums = sums.to(out.dtype.element_ty)
+    RUN: gl.constexpr = 128 // sums.dtype.primitive_bitwidth
+    if sums.shape[1] > 32 and (RUN == 8 or TEAMS > 2):
+        sums = gl.convert_layout(sums, gl.BlockedLayout([RUN, 1], [64 // RUN, RUN // 2], [1, 4], [0, 1]))
+    row = start + gl.arange(0, 64, gl.SliceLayout(1, sums.type.layout))[:, None]
+    token = first + gl.arange(0, sums.shape[1], gl.SliceLayout(0, sums.type.layout))[None, :]
+    gl.store(out + (token * rows + row), sums, (row < rows) & (token < tokens))
+
+
+@gluon.jit
+def _drain(ring, full, empty, work, scales, bias, out, TEAM: gl.constexpr, TEAMS: gl.constexpr, ENCODING: gl.constexpr):
+    TOKENS: gl.constexpr = ring[0].shape[1]
+    SUMS: gl.constexpr = team_layout(TOKENS)
+    tokens, rows, items = work[0], work[1], work[4]
+    stage, phase = 0, 0
+    for item in range(gl.program_id(0), items, gl.num_programs(0)):
+        split, start, token, begin, end = _item(item, work, TEAMS, TOKENS)
+        start += 64 * TEAM
+        row = gl.minimum(start + gl.arange(0, 64, gl.SliceLayout(1, SUMS)), rows - 1)[:, None]
+        factor = lift(ENCODING, ring[0].dtype) * (as_float(gl.load(scales + row)) if len(ring) == 2 else 1.0)
+        sums = gl.zeros([64, TOKENS], gl.float32, SUMS)
+        for _ in range(begin, end):
+            mbarrier.wait(full.index(stage), phase)
+            sums = _step(ring, stage, sums, TEAM, TEAMS, ENCODING)
+            mbarrier.arrive(empty.index(stage))
+            stage, phase = advance(stage, phase, full.shape[0])
+        sums *= factor
+        if bias is not None:
+            sums += gl.load(bias + row).to(gl.float32)
+        _store(out + split * tokens * rows, sums, start, token, tokens, rows, TEAMS)
+
+
+@gluon.jit
+def _buffers(box, COUNT: gl.constexpr):
+    return gl.allocate_shared_memory(box.dtype, [COUNT, box.block_shape[0], box.block_shape[1]], box.layout)
+
+
+@gluon.jit(do_not_specialize=["tokens", "steps", "span", "items"])
+def ring_matmul(
+    x_boxes, word_boxes, scale_boxes, zero_boxes, scales, bias, out, tokens, rows, steps, span, items,
+    ENCODING: gl.constexpr, GROUP: gl.constexpr, TEAMS: gl.constexpr, STAGES: gl.constexpr, REGISTERS: gl.constexpr,
+    EARLY: gl.constexpr,
+):  # fmt: skip
+    """`out` is [splits, tokens, rows], and an item is a tile's sum over the `span` steps of one split.
+
+    Without `scale_boxes`, a row has one scale. A team's threads have REGISTERS each.
+    """
+    admit_next(EARLY)
+    PIECES: gl.constexpr = 4 // fields_of(ENCODING) * 64 * TEAMS // word_boxes.block_shape[0]
+    boxes, ring = (x_boxes, word_boxes), (_buffers(x_boxes, STAGES), _buffers(word_boxes, STAGES * PIECES))
+    if scale_boxes is not None:
+        boxes += (scale_boxes,)
+        ring += (_buffers(scale_boxes, STAGES),)
+    if zero_boxes is not None:
+        boxes += (zero_boxes,)
+        ring += (_buffers(zero_boxes, STAGES),)
+    full = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
+    empty = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
+    for stage in gl.static_range(STAGES):
+        mbarrier.init(full.index(stage), 1)
+        mbarrier.init(empty.index(stage), TEAMS)
+    hopper.fence_async_shared()
+    work = tokens, rows, steps, span, items
+    gl.warp_specialize(
+        [
+            (_drain, (ring, full, empty, work, scales, bias, out, 3, TEAMS, ENCODING)),
+            (_drain, (ring, full, empty, work, scales, bias, out, 2, TEAMS, ENCODING)),
+            (_drain, (ring, full, empty, work, scales, bias, out, 1, TEAMS, ENCODING)),
+            (_drain, (ring, full, empty, work, scales, bias, out, 0, TEAMS, ENCODING)),
+            (_fill, (boxes, ring, full, empty, work, TEAMS, GROUP, EARLY)),
+        ][4 - TEAMS :],
+        [4, 4, 4, 1][4 - TEAMS :],
+        [REGISTERS, REGISTERS, REGISTERS, 24][4 - TEAMS :],
+    )
