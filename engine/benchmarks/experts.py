@@ -1,6 +1,7 @@
-"""Time routing and the experts' product on a GPU, at real layer sizes. docs/experts.md gives the method."""
+"""Time routing and the experts' product on a GPU, at real layer sizes. See docs/reference/experts.md."""
 
 import argparse
+import statistics
 import time
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -10,6 +11,7 @@ import torch
 from attention import CALLS_PER_GRAPH, ceilings, median_microseconds
 from torch import Tensor
 
+from trueup_engine.kernels.expert_tiles import choose_stream, suits_gluon
 from trueup_engine.kernels.launchers import experts as kernels
 from trueup_engine.ops import experts as portable
 from trueup_engine.ops.quantised import BITS, LANES, Matrix, QuantisedMatrix, dense
@@ -29,19 +31,22 @@ LAYERS = {
     "deepseek-v3": Layer(256, 8, 7168, 2048),
     "deepseek-v3-tp8": Layer(256, 8, 7168, 256),
 }
-# The encoding, the columns that share a scale, and the scales' dtype.
-FORMATS = {
+Format = tuple[str, int, torch.dtype] | None  # the encoding, the columns that share a scale, and the scales' dtype
+FORMATS: dict[str, Format] = {
     "bf16": None,
     "fp8": ("e4m3", 128, torch.float32),
     "int4": ("uint4", 128, torch.bfloat16),
     "mxfp4": ("e2m1", 32, torch.uint8),
 }
+# Unless others are asked for, each layer is timed in bf16 and in these.
+PUBLISHED = {"qwen3-30b": ("fp8", "int4"), "gpt-oss-120b": ("mxfp4",), "deepseek-v3": ("fp8",), "deepseek-v3-tp8": ()}
 TOKENS = (1, 16, 256, 2048, 16384)
+BURST = 20_000  # microseconds for which the ceilings are measured. Soon after, an H100 lowers its clock
 MOST_ERROR = 0.02  # relative. `trueup check triton --op moe_experts` is the sharp check
 
 
-def random_matrix(experts: int, rows: int, columns: int, form: str, device: str = "cuda") -> Matrix:
-    if (quantised := FORMATS[form]) is None:
+def random_matrix(experts: int, rows: int, columns: int, quantised: Format, device: str = "cuda") -> Matrix:
+    if quantised is None:
         return torch.empty(experts, rows, columns, dtype=torch.bfloat16, device=device).normal_(std=columns**-0.5)
     encoding, group, scale_dtype = quantised
     chunks, groups = -(-columns * BITS[encoding] // (16 * LANES)), -(-columns // group)
@@ -56,22 +61,41 @@ def random_matrix(experts: int, rows: int, columns: int, form: str, device: str 
 
 def random_layer(layer: Layer, form: str, device: str = "cuda") -> dict[str, Matrix]:
     shapes = {"up": (2 * layer.width, layer.hidden), "down": (layer.hidden, layer.width)}
-    tensors = {name: random_matrix(layer.experts, *shape, form, device) for name, shape in shapes.items()}
+    tensors = {name: random_matrix(layer.experts, *shape, FORMATS[form], device) for name, shape in shapes.items()}
     if layer.activation == "clamped_swiglu":
         for name, (rows, _) in shapes.items():
             tensors[f"{name}_bias"] = torch.randn(layer.experts, rows, device=device).bfloat16()
     return tensors
 
 
-def in_a_graph(calls: Sequence[Callable[[], object]]) -> float:
-    """Microseconds per call."""
+def captured(calls: Sequence[Callable[[], object]]) -> torch.cuda.CUDAGraph:
     calls[0]()
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         for call in calls:
             call()
+    return graph
+
+
+def in_a_graph(calls: Sequence[Callable[[], object]]) -> float:
+    """Microseconds per call."""
+    graph = captured(calls)
     time.sleep(0.05)  # a chip that is still at its power limit would charge this kernel for the last one
     return median_microseconds(graph.replay, 7) / len(calls)
+
+
+def after_a_pause(call: Callable[[], object]) -> float:
+    """Microseconds of a call that is too long to be repeated within a BURST."""
+    graph, times = captured([call]), []
+    for _ in range(5):
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        time.sleep(0.05)
+        start.record()
+        graph.replay()
+        end.record()
+        end.synchronize()
+        times.append(1000 * start.elapsed_time(end))
+    return statistics.median(times)
 
 
 def error_of(out: Tensor, x: Tensor, ids: Tensor, weights: Tensor, tensors: dict[str, Matrix], layer: Layer) -> float:
@@ -103,17 +127,19 @@ def measure(layer: Layer, tensors: dict[str, Matrix], tokens: int, bandwidth: fl
         kernels.project(pairs, opened, tensors["down"], tensors.get("down_bias"))
 
     whole, least = in_a_graph(calls), max(reading, multiplying)
-    alone = in_a_graph([partial(products, kernels.find_pairs(ids, layer.experts)) for ids, _ in routes])
-    return (
-        f"{whole:9.1f} us, {least / whole:4.0%} of the {'memory' if reading > multiplying else 'arithmetic'} limit;"
-        f" its two products alone {least / alone:.0%}; routing {in_a_graph(routings):.1f} us"
-    )
+    line = f"{whole:9.1f} us, {least / whole:4.0%} of the {'memory' if reading > multiplying else 'arithmetic'} limit"
+    if multiplying > reading and 8 * len(calls) * whole > BURST:
+        rested, up, down = after_a_pause(calls[0]), tensors["up"], tensors["down"]
+        stream = choose_stream(up, down, tokens * layer.top_k) if suits_gluon(x, up) and suits_gluon(x, down) else None
+        alone = after_a_pause(partial(products, kernels.find_pairs(routes[0][0], layer.experts, stream=stream)))
+        line += f"; after a pause {rested:.0f} us, {least / rested:.0%}, and its two products alone {least / alone:.0%}"
+    return f"{line}; routing {in_a_graph(routings):.1f} us"
 
 
 def main() -> None:
     parser = argparse.ArgumentParser("trueup bench experts", description=__doc__)
     parser.add_argument("--layers", nargs="+", type=str.lower, choices=list(LAYERS), default=list(LAYERS))
-    parser.add_argument("--formats", nargs="+", type=str.lower, choices=list(FORMATS), default=list(FORMATS))
+    parser.add_argument("--formats", nargs="+", type=str.lower, choices=list(FORMATS), help="default: the usual ones")
     parser.add_argument("--tokens", nargs="+", type=int, default=TOKENS)
     arguments = parser.parse_args()
     if min(arguments.tokens) < 1:
@@ -123,8 +149,11 @@ def main() -> None:
     torch.manual_seed(0)
     bandwidth, speed = ceilings()
     print(f"{torch.cuda.get_device_name()}: copy {bandwidth / 1e3:.0f} GB/s, bf16 product {speed / 1e6:.0f} TFLOP/s")
+    a, b = torch.randn(2, 8192, 8192, device="cuda").bfloat16()
+    sustained = 2 * 8192**3 / median_microseconds(lambda: a @ b, 200)
+    print(f"Over 200 calls, that product has {sustained / 1e6:.0f} TFLOP/s")
     for name in arguments.layers:
-        for form in arguments.formats:
+        for form in arguments.formats or ("bf16", *PUBLISHED[name]):
             tensors = random_layer(LAYERS[name], form)
             for tokens in arguments.tokens:
                 line = measure(LAYERS[name], tensors, tokens, bandwidth, speed)

@@ -1,13 +1,10 @@
 """The experts' Triton kernels, each program in a process of its own."""
 
-import subprocess
-import sys
-from pathlib import Path
-
 import pytest
 import torch
 
-NO_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an NVIDIA GPU")
+ON_A_GPU = [pytest.mark.cuda, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an NVIDIA GPU")]
+HOPPER = torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0)
 
 
 @pytest.mark.parametrize(
@@ -15,10 +12,9 @@ NO_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an NVID
     [
         "expert_kernels.py cpu",
         "compile_experts.py",
-        pytest.param("expert_kernels.py cuda", marks=[pytest.mark.cuda, NO_GPU]),
+        pytest.param("expert_kernels.py cuda", marks=ON_A_GPU),
+        pytest.param("hopper_experts.py", marks=[*ON_A_GPU, pytest.mark.skipif(not HOPPER, reason="needs a Hopper")]),
     ],
 )
-def test_program(command, monkeypatch):
-    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
-    program, *arguments = command.split()
-    subprocess.run([sys.executable, Path(__file__).parent / "programs" / program, *arguments], check=True, timeout=600)
+def test_program(command, errors_of):
+    assert errors_of(*command.split()) is None

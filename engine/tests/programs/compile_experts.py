@@ -1,6 +1,8 @@
 """Compile the experts' kernels for Hopper with no GPU: the largest tiles, or with `all` each one in each format."""
 
+import subprocess
 import sys
+import tempfile
 from itertools import product
 
 import compile_for_gpu as offline
@@ -8,8 +10,9 @@ import torch
 import triton
 
 from trueup_engine import kernels
-from trueup_engine.kernels.expert_tiles import TUNED
+from trueup_engine.kernels.expert_tiles import STREAMS, TUNED
 from trueup_engine.kernels.launchers import experts as launchers
+from trueup_engine.kernels.launchers import hopper_experts
 from trueup_engine.ops.quantised import BITS, QuantisedMatrix, pack
 
 LARGEST = [(None, None, None), ("uint4", 32, torch.float16)]
@@ -27,22 +30,42 @@ def matrix(dtype, encoding, group, scale_dtype):
 def check(kernel):
     print(kernel.name, kernel.metadata.shared, "shared", flush=True)
     assert kernel.metadata.shared <= offline.CHIPS[90].shared_bytes and "tf32" not in kernel.asm["ptx"]
+    if kernel.name == "streamed_matmul":  # where ptxas gives up, it waits after every product
+        with tempfile.NamedTemporaryFile() as cubin:
+            cubin.write(kernel.asm["cubin"])
+            cubin.flush()
+            code = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-sass", cubin.name], text=True)
+        assert 0 < 2 * code.count("WARPGROUP.DEPBAR") <= code.count("HGMMA")
+        assert "STG.E.U16" not in code  # stores that lose their alignment make the whole half as fast
+
+
+def compile_gluon(form, ids, everything):
+    x, weights = torch.zeros(32, 512).bfloat16(), matrix(torch.bfloat16, *form)
+    streams = [stream for _, stream in STREAMS[BITS.get(form[0], 16)] if stream]
+    for stream in streams if everything else [streams[-1]._replace(sizes=streams[-1].sizes[-1:])]:
+        launchers.project(launchers.find_pairs(ids, 2, stream=stream), x, weights, None, None, "silu")
+    if form[0]:
+        hopper_experts.by_vectors(ids[:1], x[:1], weights, None, None, "silu")
+        hopper_experts.by_vectors(ids[:1], x[:8], weights, x[:2], ids.float())
 
 
 def main(everything):
     offline.main(90, [])  # sets up the driver
-    launchers.launch_options = kernels.launch_options
+    launchers.launch_options = hopper_experts.launch_options = kernels.launch_options
+    hopper_experts.multiprocessors = lambda device: 132
     triton.JITFunction.__getitem__ = lambda self, grid: (
         lambda *args, **kwargs: check(self.run(*args, grid=grid, warmup=True, **kwargs))
     )
     ids, weights = launchers.moe_route(torch.zeros(32, 256), 8, "sigmoid", torch.zeros(256), 8, 4, 2, True, 2.5)
     launchers.add_pairs(torch.zeros(256, 512).bfloat16(), ids, weights, 2)
-    pairs = launchers.find_pairs(ids, 2)
-    for form, dtype in product(LARGEST + OTHERS * everything, [torch.bfloat16] + [torch.float16] * everything):
+    pairs, forms = launchers.find_pairs(ids, 2), LARGEST + OTHERS * everything
+    for form, dtype in product(forms, [torch.bfloat16] + [torch.float16] * everything):
         for tile in set(TUNED[form[0]][0 if everything else -1 :]):
             launchers.project(
                 pairs, torch.zeros(32, 512, dtype=dtype), matrix(dtype, *form), None, None, "silu", tile=tile
             )
+    for form in forms:
+        compile_gluon(form, ids, everything)
 
 
 if __name__ == "__main__":

@@ -2,11 +2,14 @@
 
 import sys
 from pathlib import Path
+from unittest.mock import patch
 
 import torch
 
 from trueup.budgets.moe_experts import expected_experts
+from trueup_engine.kernels.expert_tiles import Stream
 from trueup_engine.kernels.launchers import experts as kernels
+from trueup_engine.kernels.launchers import hopper_experts
 from trueup_engine.ops.quantised import dense
 
 sys.path.append(str(Path(__file__).parents[2] / "benchmarks"))
@@ -39,9 +42,26 @@ def check_padding(tokens, device):
     assert torch.equal(*results)
 
 
+def check_plan(device):
+    """Read as `expert_stream` reads it, a plan gives each pair to one tile, and has an empty one for each program."""
+    counts, stream = [0, 1, 16, 24, 25, 0, 40, 41, 8 * 16 + 8, 8 * 16 + 9, 300, 0], Stream(16, (16, 24))
+    ids = torch.zeros(sum(counts), 1, dtype=torch.int32, device=device)
+    with patch.object(hopper_experts, "multiprocessors", return_value=3):
+        plan = hopper_experts.make_plan(ids, ids, ids.new_tensor(counts), stream)
+    taken, sizes = [], []
+    for tile, (expert, place, first, length, last) in enumerate(plan.tiles.tolist()):
+        nth = (tile - first) % length
+        sizes.append(last if nth == length - 1 else stream.main)
+        taken += [(expert, place + nth * stream.main + each) for each in range(sizes[-1])]
+    assert taken == [(expert, expert * len(ids) + each) for expert, count in enumerate(counts) for each in range(count)]
+    assert max(sizes) == 24 and not any(sizes[sizes.index(0) :]) and sizes.count(0) >= 3
+    assert plan.counter.tolist() == [0, sizes.index(0)]
+
+
 if __name__ == "__main__":
     device = sys.argv[1]
     torch.manual_seed(0)
+    check_plan(device)
     for tokens in (4, 20):
         check_padding(tokens, device)
     for tokens in (3, 140) if device == "cpu" else (3, 700, 150, 40, 12, 19, 80):

@@ -1,5 +1,6 @@
-"""Which tile `kernels/experts.py` takes."""
+"""Which kernel multiplies the experts, and with which tile."""
 
+import math
 from bisect import bisect_left
 from functools import cache
 from types import MappingProxyType
@@ -9,7 +10,8 @@ import torch
 from torch import Tensor
 
 from trueup_engine.kernels import interpreter
-from trueup_engine.ops.quantised import LANES, Matrix
+from trueup_engine.ops.quantised import BITS, LANES, Matrix, QuantisedMatrix
+from trueup_engine.powers import power_of_two
 
 FEW_TOKENS = 16  # they fit one tile, and need no queues
 
@@ -42,13 +44,9 @@ _E2M1 = (*_BYTES[:2], _UINT4[2], Tile(128, 64, 0, 8, 3), _TALL, _WIDE)
 TUNED = MappingProxyType({None: _DENSE, "e4m3": _BYTES, "int8": _BYTES, "uint4": _UINT4, "e2m1": _E2M1})
 
 
-def power_of_two(count: int, least: int = 1) -> int:
-    return max(least, 1 << (count - 1).bit_length())
-
-
 @cache
 def is_hopper(device: torch.device) -> bool:
-    return torch.cuda.get_device_capability(device) == (9, 0)
+    return device.type == "cuda" and torch.cuda.get_device_capability(device) == (9, 0)
 
 
 def choose_tile(x: Tensor, matrix: Matrix, tokens: int, top_k: int) -> Tile:
@@ -67,3 +65,82 @@ def choose_tile(x: Tensor, matrix: Matrix, tokens: int, top_k: int) -> Tile:
 def one_tile(x: Tensor, matrix: Matrix) -> Tile:
     """For any batch: the one for 32 tokens on each expert."""
     return choose_tile(x, matrix, 32, matrix.shape[0])._replace(short=0)
+
+
+class Stream(NamedTuple):
+    """The tiles of `expert_stream`. Their queues' ends would waste much of a tile of one size."""
+
+    main: int  # tokens in all but the last tile of a queue
+    sizes: tuple[int, ...]  # each is a power of two, or the sum of two, and costs a second to compile
+
+    @property
+    def extra(self) -> int:
+        return self.sizes[-1] - self.main
+
+
+class Vector(NamedTuple):
+    """A program of `expert_vector`."""
+
+    rows: int
+    splits: int  # warps that share a pair
+    stages: int
+    registers: int | None = None
+
+
+# By the bits of a weight. Each serves loads up to its number. Below the first, the plain kernel is as fast.
+_FEW = (10, None), (36, Stream(32, (16, 32, 48))), (80, Stream(64, (32, 64, 80, 96)))
+STREAMS = MappingProxyType(
+    {
+        16: ((160, None), (math.inf, Stream(128, (64, 96, 128, 160)))),
+        8: (*_FEW, (math.inf, Stream(128, (64, 128, 144)))),  # three stages have no room for more
+        4: (*_FEW, (math.inf, Stream(128, (64, 128, 144, 160)))),
+    }
+)
+LEAST_STREAMED = 1 << 32  # products of a weight and an input, in the smaller GEMM. Fewer do not repay the compiler
+
+
+def depth_of(matrix: Matrix) -> int:
+    """The inputs in a stage of `expert_stream`."""
+    return 64 if isinstance(matrix, Tensor) else 128
+
+
+def suits_gluon(x: Tensor, matrix: Matrix) -> bool:
+    """Whether everything can be copied in runs of 16 bytes, and the weights come cheaply in x's dtype."""
+    if not is_hopper(x.device):
+        return False
+    _, rows, inputs = matrix.shape
+    if isinstance(matrix, Tensor):
+        cheap, tensors = x.itemsize == 2, [matrix]
+    else:
+        whole_chunks = matrix.group >= inputs or matrix.group % depth_of(matrix) == 0
+        in_halves = x.dtype == matrix.scales.dtype == torch.float16 and matrix.encoding == "uint4"
+        cheap = (x.dtype == torch.bfloat16 or in_halves) and (whole_chunks or matrix.group in (32, 64))
+        tensors = [each for each in (matrix.words, matrix.scales, matrix.zeros) if each is not None]
+    numbers = inputs, x.stride(0), *(each.data_ptr() for each in (x, *tensors))
+    aligned = rows % 32 == 0 and not any(number % 16 for number in numbers)
+    return cheap and aligned and all(each.is_contiguous() for each in tensors)
+
+
+def choose_stream(up: Matrix, down: Matrix, pairs: int) -> Stream | None:
+    experts, hidden, width = down.shape
+    bits = {16 if isinstance(each, Tensor) else BITS[each.encoding] for each in (up, down)}
+    if pairs * hidden * width < LEAST_STREAMED or len(bits) > 1:
+        return None
+    streams = STREAMS[bits.pop()]
+    return next(stream for load, stream in streams if pairs <= load * experts)
+
+
+def has_vectors(up: Matrix, down: Matrix, tokens: int, top_k: int) -> bool:
+    """Whether so few tokens share an expert that each pair may read its own."""
+    rare = tokens == 1 or (tokens <= 4 and 4 * tokens * top_k <= up.shape[0])
+    return rare and top_k <= 16 and isinstance(up, QuantisedMatrix) and isinstance(down, QuantisedMatrix)
+
+
+def choose_vector(matrix: QuantisedMatrix, slots: int) -> Vector:
+    """`slots` is the number of pairs in a program."""
+    in_bytes = BITS[matrix.encoding] == 8
+    if slots > 1:
+        splits = 16 // power_of_two(slots)
+        return Vector(16, splits, 6 if in_bytes else 3 if matrix.words.shape[1] <= 3 * splits else 2)
+    # With more registers, the second launch finds no room beside the first.
+    return Vector(32, 8, 2) if in_bytes else Vector(16, 4, 4, 40 if matrix.encoding == "uint4" else None)

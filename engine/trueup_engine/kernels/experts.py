@@ -10,6 +10,7 @@ from trueup_engine.kernels.quantised import quantised_product
 from trueup_engine.kernels.rowwise import gated
 
 NOBODY = tl.constexpr(1 << 30)
+BAND = tl.constexpr(8)  # tiles of an expert that run side by side, and so share a read of its rows
 
 
 @triton.jit
@@ -109,6 +110,62 @@ def queue_pairs(ids, queues, counts, tokens, top_k, TOKENS: tl.constexpr, SLOTS:
     tl.store(counts + expert, count)
 
 
+@triton.jit(do_not_specialize=["tokens", "experts", "main", "extra"])
+def plan_tiles(
+    counts, plan, counter, tokens, experts, main, extra, SPAN: tl.constexpr, TILES: tl.constexpr, EARLY: tl.constexpr
+):
+    """Cuts the queues into tiles of `main` pairs, of which a queue's last may have `extra` more, and those into bands.
+
+    Each tile's row of `plan` describes its band: the expert, the place of its first pair in the queues, its first
+    tile, the number of its tiles, and the size of the last. Later rows have a band of one empty tile.
+    `counter` becomes 0 and the number of tiles.
+    """
+    each, tile = tl.arange(0, SPAN)[None, :], tl.program_id(0) * TILES + tl.arange(0, TILES)
+    await_inputs(EARLY)
+    count = tl.load(counts + each, mask=each < experts, other=0)
+    tiles = tl.where(count > 0, tl.cdiv(tl.maximum(count - extra, 1), main), 0)
+    before = tl.cumsum(tiles, 1) <= tile[:, None]
+    expert, start = tl.sum(before.to(tl.int32), 1), tl.sum(tl.where(before, tiles, 0), 1)
+    skipped = tl.where(expert < experts, (tile - start) // BAND * BAND, 0)
+    left = tl.sum(tl.where(each == expert[:, None], count, 0), 1) - skipped * main
+    length = tl.minimum(tl.cdiv(tl.maximum(left - extra, 1), main), BAND)
+    last = left - (length - 1) * main
+    band = expert, expert * tokens + skipped * main, start + skipped, length, tl.where(last > main + extra, main, last)
+    for nth in tl.static_range(5):
+        tl.store(plan + 5 * tile + nth, band[nth])
+    if tl.program_id(0) == 0:
+        tl.store(counter + tl.arange(0, 2), tl.sum(tiles) * tl.arange(0, 2))
+
+
+@triton.jit
+def _sigmoid(x, FAST: tl.constexpr):
+    if FAST:
+        result = 0.5 + 0.5 * tl.inline_asm_elementwise(
+            "tanh.approx.f32 $0, $1;", "=f,f", [0.5 * x], tl.float32, True, 1
+        )
+    else:
+        result = 1 / (1 + tl.exp(-x))
+    return result
+
+
+@triton.jit
+def gated_by(gate, up, alpha, limit, ACTIVATION: tl.constexpr, FAST: tl.constexpr):
+    """FAST takes a sigmoid from the hardware's tanh, which is off by 2^-12 at most, and costs a third."""
+    if ACTIVATION == "clamped_swiglu":
+        gate = tl.minimum(gate, limit, tl.PropagateNan.ALL)
+        result = gate * _sigmoid(alpha * gate, FAST) * (tl.clamp(up, -limit, limit, tl.PropagateNan.ALL) + 1)
+    elif ACTIVATION == "silu" and FAST:
+        result = gate * _sigmoid(gate, FAST) * up
+    else:
+        result = gated(gate, up, ACTIVATION)
+    return result
+
+
+@triton.jit
+def squared_relu(x):
+    return tl.where(x < 0, 0.0, x * x)
+
+
 @triton.jit
 def _dense_product(
     lefts, live, matrix, row, inputs, DEPTH: tl.constexpr, RAGGED: tl.constexpr, TOKENS_FIRST: tl.constexpr, boxes,
@@ -168,13 +225,9 @@ def _tile(
     if GATED:
         both = tl.permute(tl.reshape(sums, [ROWS // 16, 2, 8, pair.shape[0]]), [0, 2, 3, 1])
         gate, up = tl.split(tl.reshape(both, [WIDTH, pair.shape[0], 2]))
-        if ACTIVATION == "clamped_swiglu":
-            gate = tl.minimum(gate, limit, tl.PropagateNan.ALL)
-            result = gate * tl.sigmoid(alpha * gate) * (tl.clamp(up, -limit, limit, tl.PropagateNan.ALL) + 1)
-        else:
-            result = gated(gate, up, ACTIVATION)
+        result = gated_by(gate, up, alpha, limit, ACTIVATION, False)
     elif ACTIVATION is not None:
-        result = tl.where(sums < 0, 0.0, sums * sums)
+        result = squared_relu(sums)
     else:
         result = sums
     channel = block * WIDTH + tl.arange(0, WIDTH)[:, None]

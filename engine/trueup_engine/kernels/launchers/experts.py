@@ -8,10 +8,21 @@ import torch
 from torch import Tensor
 
 from trueup_engine.kernels import interpreter, launch_options, load
-from trueup_engine.kernels.expert_tiles import FEW_TOKENS, Tile, choose_tile, one_tile, power_of_two
+from trueup_engine.kernels.expert_tiles import (
+    FEW_TOKENS,
+    Stream,
+    Tile,
+    choose_stream,
+    choose_tile,
+    has_vectors,
+    one_tile,
+    suits_gluon,
+)
+from trueup_engine.kernels.launchers import hopper_experts
 from trueup_engine.kernels.launchers.quantised import aligned, group_of
 from trueup_engine.ops.experts import require_activation, require_scoring
 from trueup_engine.ops.quantised import BITS, Matrix
+from trueup_engine.powers import power_of_two
 
 
 def moe_route(
@@ -47,6 +58,7 @@ class Pairs(NamedTuple):
     queues: Tensor | None  # int32 [experts, tokens]; None for a few tokens
     counts: Tensor | None  # int32 [experts]
     invariant: bool = False
+    plan: hopper_experts.Plan | None = None
 
 
 @dataclass(frozen=True)
@@ -71,10 +83,15 @@ class ExpertProduct:
         require_activation(activation)
         if not len(x):
             return x.new_empty(x.shape)
-        pairs, weights = find_pairs(ids.contiguous(), up.shape[0], self.invariant), weights.contiguous()
+        x, ids, weights, experts = _rows(x), ids.contiguous(), weights.contiguous(), up.shape[0]
         before, after = (weights, None) if weigh_input else (None, weights)
-        opened = project(pairs, _rows(x), up, _packed(up_bias), before, activation, alpha, limit)
-        return add_pairs(project(pairs, opened, down, _packed(down_bias)), pairs.ids, after, up.shape[0])
+        raising, down_bias = (_packed(up_bias), before, activation, alpha, limit), _packed(down_bias)
+        gluon = not self.invariant and suits_gluon(x, up) and suits_gluon(x, down)
+        if gluon and has_vectors(up, down, *ids.shape):
+            opened = hopper_experts.by_vectors(ids, x, up, *raising)
+            return hopper_experts.by_vectors(ids, opened, down, down_bias, after)
+        pairs = find_pairs(ids, experts, self.invariant, choose_stream(up, down, ids.numel()) if gluon else None)
+        return add_pairs(project(pairs, project(pairs, x, up, *raising), down, down_bias), ids, after, experts)
 
 
 moe_experts = ExpertProduct()
@@ -86,17 +103,17 @@ def invariant_router_logits(x: Tensor, weight: Tensor, bias: Tensor | None = Non
     return project(pairs, _rows(x), weight[None], bias, dtype=torch.float32)
 
 
-def find_pairs(ids: Tensor, experts: int, invariant: bool = False) -> Pairs:
+def find_pairs(ids: Tensor, experts: int, invariant: bool = False, stream: Stream | None = None) -> Pairs:
     tokens, top_k = ids.shape
     too_many_programs = interpreter.is_on() and ids.numel() > 2 * experts
-    if tokens <= FEW_TOKENS and not (invariant or too_many_programs):
+    if tokens <= FEW_TOKENS and not (invariant or stream or too_many_programs):
         return Pairs(ids, None, None)
     queues, counts = ids.new_empty(experts, tokens), ids.new_empty(experts)
-    at_once, warps = (128, 4) if tokens <= 512 else (1024, 8)
+    at_once, warps = (128, 4) if tokens <= 512 else (2048, 16)
     load("experts", ids.device).queue_pairs[experts,](
         ids, queues, counts, tokens, top_k, at_once, power_of_two(top_k), num_warps=warps, **launch_options(ids.device)
     )
-    return Pairs(ids, queues, counts, invariant)
+    return Pairs(ids, queues, counts, invariant, stream and hopper_experts.make_plan(ids, queues, counts, stream))
 
 
 def project(
@@ -113,9 +130,13 @@ def project(
 ) -> Tensor:
     """A row for each pair. Those of skipped pairs are not written."""
     (tokens, top_k), (experts, rows, inputs), count = pairs.ids.shape, matrix.shape, pairs.ids.numel()
-    tile = tile or (one_tile(x, matrix) if pairs.invariant else choose_tile(x, matrix, tokens, top_k))
     runs = 1 if activation in (None, "relu2") else 2
-    out, blocks = x.new_empty(count, rows // runs, dtype=dtype), -(-rows // runs // (tile.rows // runs))
+    out = x.new_empty(count, rows // runs, dtype=dtype)
+    if pairs.plan:
+        hopper_experts.streamed(pairs.plan, x, matrix, bias, weights, out, activation, alpha, limit)
+        return out
+    tile = tile or (one_tile(x, matrix) if pairs.invariant else choose_tile(x, matrix, tokens, top_k))
+    blocks = -(-rows // runs // (tile.rows // runs))
     if pairs.queues is None:
         tiles, span = count, power_of_two(top_k, 8)
     else:
