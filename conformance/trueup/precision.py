@@ -1,6 +1,6 @@
 """Roundings that a kernel may declare because it makes them by design. Each adds a derived term to the budget."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from types import MappingProxyType
 
 from trueup.errors import CannotRun
@@ -18,10 +18,10 @@ DECLARABLE = MappingProxyType(
 )
 
 
-def parse_precision(names: str | Iterable[str]) -> Precision:
+def parse_precision(names: str | Iterable[str], known: Collection[str] = DECLARABLE) -> Precision:
     """From names, or from one string of them with commas between."""
     joined = names if isinstance(names, str) else ",".join(names)
     precision = frozenset(joined.lower().replace(",", " ").split())
-    if unknown := precision - DECLARABLE.keys():
-        raise CannotRun(f"unknown precision {min(unknown)!r}; choose from {', '.join(DECLARABLE)}")
+    if unknown := precision.difference(known):
+        raise CannotRun(f"unknown precision {min(unknown)!r}; choose from {', '.join(known)}")
     return precision

@@ -49,6 +49,13 @@ Precision = Annotated[
     list[str] | None,
     typer.Option(metavar="NAME", help="A rounding that the kernel makes by design: scores16, sinks16, tf32 or fp8."),
 ]
+ModelPrecision = Annotated[
+    list[str] | None,
+    typer.Option(
+        metavar="NAME",
+        help="A rounding made by design: scores16, sinks16, tf32 or fp8, and in another engine w8a8-fp8 or w8a8-int8.",
+    ),
+]
 Timeout = Annotated[
     float | None,
     typer.Option(callback=_seconds, help="Seconds until a call counts as hung. [default: 30 on a CPU, else 300]"),

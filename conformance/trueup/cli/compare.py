@@ -4,7 +4,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 import trueup
-from trueup.cli._options import FAILURES, Json, Precision, Reproducers
+from trueup.cli._options import FAILURES, Json, ModelPrecision, Reproducers
 
 
 def command(
@@ -12,7 +12,7 @@ def command(
     dump: Annotated[Path, Argument(help="A .safetensors dump, or SGLang's tensor dump folder.")],
     dtype: Annotated[str | None, Option(help="What the engine computed in. [default: the dump's]")] = None,
     kv_dtype: Annotated[str | None, Option(help="Its cache's dtype: fp32, fp16, bf16, fp8 (e4m3) or e5m2.")] = None,
-    precision: Precision = None,
+    precision: ModelPrecision = None,
     seed: Annotated[int, Option(min=0, help="Chooses the emulated rounding errors.")] = 0,
     json: Json = None,
     out: Reproducers = FAILURES,

@@ -4,7 +4,7 @@ import typer
 from typer import Option
 
 import trueup
-from trueup.cli._options import FAILURES, Json, Precision, Reproducers
+from trueup.cli._options import FAILURES, Json, ModelPrecision, Reproducers
 
 
 def command(
@@ -47,7 +47,7 @@ def command(
         int | None, Option(help="The longest prompt, if the context has room. [default: 160, or 520 for an endpoint]")
     ] = None,
     seed: Annotated[int, Option(min=0, help="Chooses the prompts, and a tiny model's weights.")] = 0,
-    precision: Precision = None,
+    precision: ModelPrecision = None,
     timeout: Annotated[
         float | None,
         Option(

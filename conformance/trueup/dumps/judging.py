@@ -24,6 +24,7 @@ from trueup.results import Finding, Record, Result
 from trueup.typed import require_arguments
 from trueup.verifying.foreign import formats_of, label_of, replayed, stored_path
 from trueup.verifying.rounded import rounded_model
+from trueup.verifying.w8a8 import undeclared
 from trueup.words import counted, one_line, some
 from trueup_reference import ModelError
 
@@ -63,6 +64,7 @@ def compare(
         _describe(result, follower, steps)
         if wrong := [step for step, record in zip(steps, result.records, strict=True) if record.verdict == "fail"]:
             on_stage("looking for a cause")
+            result.notes += undeclared(follower.model, formats)
             later = (
                 f"Also wrong on their own inputs: {some([each.name for each in wrong[1:]], 12)}" if wrong[1:] else ""
             )

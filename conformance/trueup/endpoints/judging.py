@@ -25,6 +25,7 @@ from trueup.typed import as_typed, require_arguments
 from trueup.verifying.foreign import formats_of, label_of, replayed, stored_path
 from trueup.verifying.plan import TINY
 from trueup.verifying.rounded import rounded_model
+from trueup.verifying.w8a8 import undeclared
 from trueup.verifying.workload import LEAST_TOKENS
 from trueup_reference import ModelError
 
@@ -144,6 +145,7 @@ def _judge(plan: Plan, client: Client, result: Result, on_stage: Callable[[str],
     if not finding and not dialect.constrained and (finding := verdict.wrong_choice(material.usable)):
         result.records.append(Record(finding.case, "fail"))
     result.findings[:0] = filter(None, [finding])
+    result.notes += undeclared(model, formats) if finding else []
 
 
 def _formats(plan: Plan, checkpoint: Checkpoint) -> Formats:

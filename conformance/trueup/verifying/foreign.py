@@ -12,9 +12,10 @@ from trueup.budgets.foreign import rms
 from trueup.budgets.model import Formats, cast
 from trueup.dtypes import ARITHMETIC, FP8, canonical
 from trueup.files import at_home
-from trueup.precision import parse_precision
+from trueup.precision import DECLARABLE, parse_precision
 from trueup.results import Result, exit_status
 from trueup.verifying.kinds import emulated_call
+from trueup.verifying.w8a8 import W8A8, with_8_bit_inputs
 from trueup_reference import Call
 
 Alteration = Callable[[Call], Call]
@@ -29,7 +30,7 @@ def formats_of(dtype: str, kv_dtype: str | None, precision: str) -> Formats:
     if dtype not in ARITHMETIC:
         dtype, kv_dtype = "bf16", kv_dtype or dtype
     kv_dtype = FP8[0] if kv_dtype == "fp8" else kv_dtype or dtype
-    return Formats(dtype, kv_dtype, parse_precision(precision))
+    return Formats(dtype, kv_dtype, parse_precision(precision, (*DECLARABLE, *W8A8.values())))
 
 
 def label_of(formats: Formats) -> str:
@@ -54,8 +55,8 @@ def replayed(result: Result) -> int:
 
 def foreign_call(call: Call, formats: Formats, random: np.random.Generator) -> Any:
     if call.kind == "router":
-        call = replace(call, kind="linear")
-    result = emulated_call(call, formats, random)
+        return emulated_call(replace(call, kind="linear"), formats, random)
+    result = with_8_bit_inputs(call, formats, random)
     return cast(result, formats.dtype) if call.kind == "expert_weights" else result
 
 

@@ -92,6 +92,7 @@ def mix_experts(
     alpha: float = 1.702,
     limit: float = 7.0,
     weigh_input: bool = False,
+    between: Callable[[np.ndarray], np.ndarray] = np.asarray,  # for an observer to round the second product's input
 ) -> np.ndarray:
     """The sum of weight * expert(x) over each token's experts, or of expert(weight * x)."""
     out = np.zeros(x.shape)
@@ -101,7 +102,7 @@ def mix_experts(
             weight = weights[tokens, slots, None].astype(np.float64)
             before, after = (weight, 1.0) if weigh_input else (1.0, weight)
             raised = linear(before * x[tokens], up[expert], None if up_bias is None else up_bias[expert])
-            opened = expert_activation(raised, activation, alpha, limit)
+            opened = between(expert_activation(raised, activation, alpha, limit))
             np.add.at(
                 out, tokens, after * linear(opened, down[expert], None if down_bias is None else down_bias[expert])
             )
