@@ -26,7 +26,7 @@ def judged(tmp_path):
     return judge
 
 
-@pytest.mark.parametrize("slip", ["none", "through_an_integer"])
+@pytest.mark.parametrize("slip", ["none", "through_an_integer", "described"])
 def test_a_right_kernel_passes_without_remark(judged, slip):
     result = judged(slip, "requests=20/70+1/3,window=9,q_layout=fused,pages=shuffled")
     assert (result.verdict, result.notes) == ("pass", [])
@@ -38,6 +38,7 @@ def test_a_right_kernel_passes_without_remark(judged, slip):
         ("unmasked_store", "writes past the end of Out at first_kernel.py:", "tl.store(out"),
         ("row_before", "offset -64 in a tensor of shape [1, 1, 64], by program (0, 0, 0)", "tl.store(out"),
         ("unmasked_load", "reads past the end of Q at first_kernel.py:", "q = tl.load("),
+        ("empty_table", "reads past the end of Table at first_kernel.py:", "pages = tl.load("),
     ],
 )
 def test_a_stray_access_is_named_with_its_line(judged, slip, words, line):

@@ -15,6 +15,9 @@ def forward(
     rows, channels = tl.program_id(0) * 16 + tl.arange(0, 16), tl.arange(0, D)[None, :]
     live, position = (rows < q_len)[:, None], (kv_len - q_len + rows)[:, None]
     q = tl.load(Q + rows[:, None] * q_stride + channels, mask=live | (SLIP == "unmasked_load")).to(tl.float32)
+    if SLIP == "described":
+        tiles = tl.make_tensor_descriptor(Q, [q_len, D], [q_stride, 1], [16, D])
+        q = tiles.load([tl.program_id(0) * 16, 0]).to(tl.float32)
     peak = tl.full([16], float("-inf") if SLIP == "infinite_start" else -1e30, tl.float32)
     total, sums = tl.zeros([16], tl.float32), tl.zeros([16, D], tl.float32)
     if SLIP == "misspelled":
@@ -41,6 +44,8 @@ def attention(slip, q, k_cache, v_cache, page_table, q_lens, kv_lens, scale, win
     assert q.shape[2] == 64, "heads are 64 wide"
     if q.shape[1] > 1:
         raise NotImplementedError("one head")
+    if slip == "empty_table":
+        page_table = page_table.new_empty(len(page_table), 0)
     outputs = [torch.empty(new, 1, 64, dtype=q.dtype) for new in q_lens.tolist()]
     for queries, out, pages, keys in zip(q.split(q_lens.tolist()), outputs, page_table, kv_lens.tolist(), strict=True):
         sizes = len(out), keys, scale, window or keys, q.stride(0), 64, k_cache.shape[1]

@@ -60,7 +60,7 @@ class _Memory:
         return converted
 
     def load(self, pointers: np.ndarray, mask: np.ndarray, other: np.ndarray, dtype: Any) -> np.ndarray:
-        mask = mask.astype(bool, copy=False)
+        mask = np.asarray(mask, bool)
         addresses, safe = self._checked(pointers, mask, np.dtype(dtype).itemsize, writes=False)
         loaded = self._native.load(addresses, safe, other, dtype)
         if safe is not mask and loaded.dtype.kind != "i":  # bf16 and fp8 are stored as unsigned integers
@@ -81,7 +81,7 @@ class _Memory:
 
     def _checked(self, pointers: np.ndarray, mask: np.ndarray, width: int, writes: bool) -> tuple[Any, np.ndarray]:
         """The real addresses, and the lanes that may go ahead: `mask` itself if all of them may."""
-        mask = mask.astype(bool, copy=False)
+        mask = np.asarray(mask, bool)  # Triton 3.6 gives a memoryview for block pointers and descriptors
         if argument := self._arguments.get(tag := (int(pointers.flat[0]) + _HALF) >> _SHIFT):
             offsets = pointers - np.uint64((tag << _SHIFT) + argument.start)  # below the start, it wraps to a huge one
             last = argument.size - width
@@ -100,7 +100,8 @@ class _Memory:
         """Only the first stray access is kept, and then the first that is a fault."""
         beyond = int(offsets.max()) + width - argument.size if offsets.min() >= 0 else None
         element = (int(offsets[0]) + argument.start - argument.pointer) // width
-        stray = Stray(argument.name, argument.shape, element, beyond, writes, tuple(interpreter_builder.grid_idx))
+        program = tuple(interpreter_builder.grid_idx)
+        stray = Stray(argument.name, argument.shape, element, beyond, writes, program, argument.size > 0)
         if not self.strays or (stray.is_fault and not self.strays[-1].is_fault):
             self.strays.append(stray._replace(place=current_place(__file__)))
 

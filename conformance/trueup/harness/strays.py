@@ -15,11 +15,13 @@ class Stray(NamedTuple):
     beyond: int | None  # bytes past the end of the storage; None before its start
     writes: bool
     program: tuple[int, ...]
+    allocated: bool
     place: FrameSummary | None = None
 
     @property
     def is_fault(self) -> bool:
-        return self.writes or self.beyond is None or self.beyond > SLACK
+        """A new tensor without elements has no allocation, and so no slack."""
+        return self.writes or self.beyond is None or self.beyond > (SLACK if self.allocated else 0)
 
     @property
     def deed(self) -> str:
