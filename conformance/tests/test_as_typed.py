@@ -141,6 +141,30 @@ def test_a_script_needs_no_guard_and_may_name_a_kernel_as_pytest_would(tmp_path,
     assert Path(result.findings[0].reproducer).parent == tmp_path / "out"
 
 
+@pytest.mark.parametrize(
+    "judge",
+    [
+        lambda target: trueup.check(target, op="rmsnorm"),
+        lambda target: trueup.verify("tiny:llama", backend=target, device="cpu"),
+    ],
+)
+def test_a_script_that_judges_its_own_kernel_is_asked_for_a_guard(judge, tmp_path, monkeypatch):
+    (script := tmp_path / "script.py").write_text("import trueup\ntrueup.check('absent.py:mine')")
+    monkeypatch.setitem(sys.modules, "__main__", SimpleNamespace(__spec__=None, __file__=str(script)))
+    assert f"{script} calls trueup while it is imported" in judge("__main__:mine").reason
+
+
+def test_generate_takes_a_tiny_model(model):
+    def generated(*words):
+        done = CliRunner().invoke(build_app(), ["generate", *words, "1 2 3", "--ids", "--max-tokens=4", "--device=cpu"])
+        assert done.exit_code == 0, done.exception
+        return done.stdout.split()
+
+    expected = generated(str(model))
+    assert len(expected) == 4
+    assert generated("tiny:Llama") == generated("tiny:llama", "--speculate=tiny:eagle") == expected
+
+
 def test_a_matrix_has_a_limit(tmp_path):
     names = [f"n{number}" for number in range(5000)]
     (tmp_path / "matrix").write_text(

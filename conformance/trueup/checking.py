@@ -1,6 +1,5 @@
 """`trueup check`: as many cases as the time allows, the most telling ones first."""
 
-import sys
 import time
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
@@ -11,6 +10,7 @@ from typing import TypeVar
 from trueup.contract import Case
 from trueup.dtypes import expand
 from trueup.errors import CannotRun
+from trueup.harness.scripts import by_file, refuse_while_importing
 from trueup.harness.session import SLOWEST, Session
 from trueup.harness.subject import Subject
 from trueup.harness.worker import Worker
@@ -46,8 +46,8 @@ def check(
     require_seconds(budget=budget, timeout=timeout)
     if seed < 0:
         raise CannotRun(f"the seed must not be negative, as {seed} is")
-    if target.startswith("__main__:") and (script := getattr(sys.modules["__main__"], "__file__", None)):
-        target = script + target.removeprefix("__main__")  # the worker has another
+    refuse_while_importing()
+    target = by_file(target)
     subject = Subject(target, load_operation(op).name, str(device).strip().lower(), parse_precision(precision))
     formats, start = expand(dtypes), time.monotonic()
     result = Result(target, suite=subject.op, hardware=subject.device.partition(":")[0])

@@ -3,7 +3,7 @@
 import functools
 import inspect
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Option
 
 from trueup.errors import CannotRun
+from trueup.leftovers import scratch_folder
 
 if TYPE_CHECKING:
     from trueup_engine import Engine
@@ -54,6 +55,7 @@ class EngineOptions:
     @contextmanager
     def open(self, model: str, **overrides: Any) -> Iterator["Engine"]:
         """An engine whose complaints about input, at the start or later, are raised as `CannotRun`."""
+        from trueup.verifying.plan import TINY
         from trueup_engine import Engine, EngineError, Trace
 
         arguments = {name: value for name, value in asdict(self).items() if value is not None}
@@ -64,10 +66,22 @@ class EngineOptions:
         if self.trace:
             arguments["trace"] = Trace.to_folder(self.trace, self.trace_layer or None)
         try:
-            with Engine(model, **arguments | overrides) as engine:
-                yield engine
+            with ExitStack() as stack:
+                if model.startswith(TINY):
+                    model, arguments["speculate"] = _tiny(model, self.speculate, stack.enter_context(scratch_folder()))
+                yield stack.enter_context(Engine(model, **arguments | overrides))
         except EngineError as error:
             raise CannotRun(str(error)) from error
+
+
+def _tiny(model: str, speculate: str | None, scratch: Path) -> tuple[str, str | Path | None]:
+    """The checkpoint and the proposer that `trueup verify` makes with seed 0."""
+    from trueup.tiny import write_tiny
+    from trueup.verifying.driving import proposer
+    from trueup.verifying.plan import TINY, Plan
+
+    folder = write_tiny(model.removeprefix(TINY).lower(), scratch / "model")
+    return str(folder), proposer(Plan(model, speculate=speculate), folder)
 
 
 def with_engine_options(command: Callable[..., None]) -> Callable[..., None]:

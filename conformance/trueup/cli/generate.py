@@ -31,7 +31,7 @@ def _token_ids(text: str) -> list[int]:
 
 @with_engine_options
 def command(
-    model: Annotated[str, Argument(help="A checkpoint folder or a Hugging Face name.")],
+    model: Annotated[str, Argument(help="A checkpoint folder, a Hugging Face name, or tiny:FAMILY.")],
     prompt: Annotated[str, Argument(help="The text to continue, or - to read it from standard input.")],
     options: EngineOptions,
     ids: Annotated[

@@ -13,7 +13,7 @@ _KEY_VARIABLE = "TRUEUP_API_KEY"
 
 @with_engine_options
 def command(
-    model: Annotated[str, Argument(help="A checkpoint folder or a Hugging Face name.")],
+    model: Annotated[str, Argument(help="A checkpoint folder, a Hugging Face name, or tiny:FAMILY.")],
     options: EngineOptions,
     host: Annotated[str, Option(help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, Option(help="0 takes a free one.")] = 8000,

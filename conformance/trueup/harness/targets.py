@@ -15,6 +15,7 @@ from typing import Any
 from trueup.contract import Operation
 from trueup.errors import CannotRun, Unavailable
 from trueup.files import at_home
+from trueup.harness.scripts import importing
 from trueup.harness.subject import Subject
 from trueup.stand_in import backend_on
 from trueup_engine.backends import Backend, as_function, backend_names
@@ -27,11 +28,9 @@ def load_target(subject: Subject) -> Callable[..., Any]:
     source = source.removesuffix(":")  # as pytest names a test
     sys.path.insert(0, subject.directory)
     try:
-        module = (
-            _import_file(Path(subject.directory, at_home(source)))
-            if source.lower().endswith(".py")
-            else _import_module(source)
-        )
+        with importing(source):
+            is_file = source.lower().endswith(".py")
+            module = _import_file(Path(subject.directory, at_home(source))) if is_file else _import_module(source)
     except CannotRun:
         raise
     except BaseException as error:

@@ -74,7 +74,7 @@ class Driver:
         declared = parse_precision(plan.precision) | parse_precision(getattr(function, "precision", ()))
         if (ranks := Layout.parse(plan.layout).ranks) > 1 and make_engine is Engine and not under_torchrun():
             make_engine = KeptRanks(ranks).engine
-        return cls(plan, model, backend, declared, make_engine, page_size, _lanes(plan), _proposer(plan, model))
+        return cls(plan, model, backend, declared, make_engine, page_size, _lanes(plan), proposer(plan, model))
 
     @property
     def _longest(self) -> int:
@@ -183,7 +183,7 @@ class Driver:
         raise Breach("hang", f"has not finished {len(requests)} short requests after {most_steps} steps")
 
 
-def _proposer(plan: Plan, model: str | Path) -> str | Path | None:
+def proposer(plan: Plan, model: str | Path) -> str | Path | None:
     """A tiny checkpoint gets its draft model here."""
     if plan.speculate is None:
         return None

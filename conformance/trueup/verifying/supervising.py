@@ -2,12 +2,13 @@
 
 import time
 from collections.abc import Callable
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
 from trueup.errors import CannotRun
 from trueup.harness.isolation import Died, Isolated
+from trueup.harness.scripts import by_file, refuse_while_importing
 from trueup.leftovers import scratch_folder
 from trueup.reproducers import with_reproducer
 from trueup.results import Finding, Result, exit_status
@@ -28,7 +29,9 @@ def verify(
     """Judges a checkpoint in the engine. `options` are the fields of `Plan`; `timeout` is for one step."""
     require_seconds(timeout=timeout)
     require_arguments(Plan, given := as_typed({"model": model, **options}), "verify")
+    refuse_while_importing()
     plan, start = Plan(**given), time.monotonic()
+    plan = replace(plan, backend=plan.backend and by_file(plan.backend))
     result, process = plan.blank_result(), Isolated()
     stage: Stage | None = Stage("loading")
     with scratch_folder() as scratch:
@@ -71,7 +74,7 @@ def replay_model(plan: dict[str, Any], in_process: bool) -> int:
 
     from trueup.terminal import print_result
 
-    require_arguments(Plan, plan, "the reproducer's plan is damaged")
+    require_arguments(Plan, plan := as_typed(plan), "the reproducer's plan is damaged")
     # On another machine, relative paths start where the script is run.
     stored = Plan(**{name: value for name, value in plan.items() if name != "directory" or Path(value).is_dir()})
     if in_process:
