@@ -1,15 +1,25 @@
 import json
+import re
 import shutil
 import subprocess
 import sys
+from contextlib import closing
 from pathlib import Path
 
 import pytest
+from typer.testing import CliRunner
 
+from trueup.cli import build_app
 from trueup.errors import CannotRun
-from trueup.result_files import read_run
+from trueup.harness.subject import Subject
+from trueup.reports.report import Report
+from trueup.result_files import Run, read_run
 from trueup.results import Record, Result
+from trueup.running.jobs import Settings
+from trueup.running.kernel_jobs import kernel_jobs, run_kernel_job
 from trueup.running.known_failures import known_reason, read_known_failures
+from trueup.running.lab import Lab
+from trueup.running.markers import require_markers
 from trueup.running.matrix import Cell, read_matrix
 
 ROOT = Path(__file__).parents[2]
@@ -73,10 +83,63 @@ def test_a_suite_without_layouts_meets_a_requirement_that_has_them():
         ["-k", "WindowTooLong and attention-strides", "--require=cpu"],  # the required cell is not even selected
         ["--require=tpu"],
         ["--shard=3/2"],
+        ["-m", "fp16 and (rmsnorm or atention)"],
+        ["-n257"],
     ],
 )
 def test_could_not_run_is_never_green(options):
     assert run(*options)[0] == 2
+
+
+@pytest.mark.parametrize(
+    ("expression", "advice"),
+    [
+        ("cpu or CUDA", "did you mean cuda?"),
+        ("not flash-attn", "did you mean flash_attn?"),
+        ("(rope or modles)", "did you mean models?"),
+        ("cpu or zzz", "the markers are "),
+    ],
+)
+def test_a_mistyped_marker_gets_advice(expression, advice):
+    with pytest.raises(CannotRun, match=re.escape(advice)):
+        require_markers(expression, None)
+
+
+def test_markers_are_those_of_any_suite_and_of_both_matrices():
+    own = "trueup_faults_attention_WindowTooLong"
+    require_markers(f"({own} or float8) and not (flashinfer or layouts or cross_attention)", Path("matrix.toml"))
+    with pytest.raises(CannotRun, match=own):
+        require_markers(own, None)
+
+
+def test_the_matrix_command_checks_layouts():
+    Path("matrix.toml").write_text(MATRIX.replace("dtypes", 'layouts = ["tp=2", "tp=4,dp=3"]\ndtypes'))
+    done = CliRunner().invoke(build_app(), ["matrix", "matrix.toml"])
+    assert isinstance(done.exception, CannotRun)
+    assert str(done.exception) == "matrix.toml: layout tp=4,dp=3 is impossible: dp must divide tp"
+
+
+def test_a_kernel_that_is_too_slow_for_its_cases_has_not_lost_them(monkeypatch):
+    Path("mine.py").write_text(
+        "import torch\ndef norm(x, weight, eps):\n"
+        "    return torch.nn.functional.rms_norm(x.double(), x.shape[-1:], weight.double(), eps).to(x.dtype)"
+    )
+    settings = Settings("quick", 0, Path())
+    job = next(kernel_jobs("rmsnorm", [Cell("cpu", "norm", "bf16")], settings))
+
+    def checked():
+        with closing(Lab(settings, frozenset(), ())) as lab:
+            run_kernel_job(lab, job, Subject("mine.py:norm", "rmsnorm"), result := job.blank_result())
+        result.conclude()
+        return [Run({}, [result])]
+
+    fast = checked()
+    monkeypatch.setattr("trueup.running.kernel_jobs.SLOWEST", 0.0)
+    slow = checked()
+    assert [Report(*pair).status for pair in ((slow, fast), (fast, slow))] == [0, 0]
+    assert Report(slow, fast, strict=True).status == 1
+    fast[0].results[0].records.append(Record("rmsnorm:seed=12345", "pass"))
+    assert Report(slow, fast).status == 1
 
 
 def test_a_known_failure_still_runs_and_no_longer_gates():

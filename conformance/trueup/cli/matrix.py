@@ -13,7 +13,7 @@ def command(
 
     from trueup.bundled import bundled
     from trueup.running.known_failures import read_known_failures
-    from trueup.running.matrix import read_matrix
+    from trueup.running.matrix import check_layouts, read_matrix
 
     file = file or bundled("ci") / "matrix.toml"
     matrix, known = read_matrix(file), read_known_failures(file.parent / "known-failures")
@@ -25,6 +25,7 @@ def command(
         ]
         print(json.dumps({"include": jobs}))
         return
+    check_layouts(matrix, file)  # a workflow plans its jobs without torch, which this needs
     for cell in matrix.cells:
         machines = [name for name in matrix.machines if cell in matrix.required([name])]
         duties = [f"required of {', '.join(machines)}"] * bool(machines) + ["emulated where absent"] * cell.emulated

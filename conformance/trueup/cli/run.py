@@ -48,7 +48,9 @@ def command(
     import pytest
 
     from trueup import suites
+    from trueup.running.markers import require_markers
 
+    require_markers(markers, matrix)
     folder = Path(suites.__file__).parent
     workers = workers or _default_workers(len(os.sched_getaffinity(0)))
     if workers > 1:

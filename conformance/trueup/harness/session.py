@@ -46,6 +46,7 @@ class Session:
         result.precision = tuple(sorted(worker.loaded.precision))
         self.pace = Pace()
         self.stopped = False  # more cases would tell nothing new
+        self.shrunk = False  # a case was made smaller to suit the kernel's pace
         self._tried: set[Case] = set()
         self._unjudged: set[Case] = set()  # declined, and their stand-ins too
         self._accepted: Case | None = None
@@ -90,6 +91,7 @@ class Session:
             stand_in = self.pace.fitted(nearest, 2 * SLOWEST)
             if stand_in not in self._tried and (outcome := self._run(stand_in)).verdict != "declined":
                 self._record(stand_in, outcome)
+                self.shrunk |= stand_in != nearest
                 return
         self._unjudged.add(case)
 
@@ -97,6 +99,7 @@ class Session:
         """Works up to the case through its halvings while each is sure to be quick enough. True if it got there."""
         while (fitted := self.pace.fitted(case, seconds)) not in self._tried and not self.stopped:
             self.attempt(fitted)
+        self.shrunk |= case not in self._tried and not self.stopped
         return case in self._tried
 
     def accepts(self, dtype: str) -> bool:

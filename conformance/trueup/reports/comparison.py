@@ -9,7 +9,7 @@ from trueup.errors import CannotRun
 from trueup.reports.drift import Change, grown_errors, slowdowns
 from trueup.reports.matrix import PLACES, explanation, grouped, headline, outranking, place
 from trueup.result_files import Run
-from trueup.results import Result
+from trueup.results import SHRUNK, Result
 from trueup.words import cell_name, counted, some
 
 VARYING_GROUPS = ("search", "")  # their cases depend on the seed; those of a `trueup check` on its speed too
@@ -43,7 +43,7 @@ def compare(baseline: Sequence[Run], runs: Sequence[Run], strict: bool = False) 
         Section("New failures", "new failure", True, _distinct(_new_failures(before, now))),
         Section("Lost coverage", "coverage gap", True, _distinct(_lost_coverage(before, now))),
         Section("Error grew inside its budget", "grown error", strict, list(grown_errors(baseline, runs))),
-        Section("Slowdowns", "slowdown", strict, list(slowdowns(baseline, runs))),
+        Section("Slowdowns", "slowdown", strict, [*slowdowns(baseline, runs), *_distinct(_shrunk(before, now))]),
         Section("Newly listed as known", "newly known failure", False, _distinct(_newly_known(before, now))),
         Section("Fixes", "fix", False, _distinct(_fixes(before, now))),
     ]
@@ -121,8 +121,7 @@ def _loss(earlier: Result, later: Sequence[Result]) -> str | None:
         return f"no longer runs: {explanation(later[0])}"
     if dropped := _dtypes(earlier).difference(*map(_dtypes, able)):
         return f"is no longer checked in {some(sorted(dropped))}"
-    judged = _cases(able, "pass", "fail", "advisory")
-    missing = _cases([earlier], "pass", "fail") - judged
+    missing = _cases([earlier], "pass", "fail") - _cases(able, "pass", "fail", "advisory")
     declined = [
         record
         for result in able
@@ -132,25 +131,43 @@ def _loss(earlier: Result, later: Sequence[Result]) -> str | None:
     if declined:
         count = counted(len({record.case for record in declined}), "case")
         return f"now declines {count} ({declined[0].note}), such as {declined[0].case}"
+    gone, _ = _unmatched(earlier, able)
+    return f"lost {counted(len(gone), 'fixed case')}, such as {min(gone)}" if gone else None
+
+
+def _shrunk(before: Index, now: Index) -> Iterator[Change]:
+    """A slower machine does this as well as a slower kernel, so it is not lost coverage."""
+    for result in outranking(before.results):
+        able = [other for other in now.like(result) if _at_least(other, result)]
+        if any(SHRUNK in other.notes for other in able) and (cases := _unmatched(result, able)[1]):
+            count = counted(len(cases), "fixed case")
+            yield Change(result.id, f"{count} ran smaller, to suit the kernel's speed there, such as {min(cases)}")
+
+
+def _unmatched(earlier: Result, able: Sequence[Result]) -> tuple[set[str], set[str]]:
+    """The fixed cases that are no longer judged: those that are gone, and those that were made smaller."""
+    judged = _cases(able, "pass", "fail", "advisory")
+    missing = _cases([earlier], "pass", "fail") - judged
     # A failure changes which cases follow it, and is reported as itself.
     if not missing or earlier.group in VARYING_GROUPS or _failing([earlier, *able]):
-        return None
-    missing -= _substitutes(earlier, judged)
-    return f"lost {counted(len(missing), 'fixed case')}, such as {min(missing)}" if missing else None
+        return set(), set()
+    # Some ran only in place of another: as a stand-in for it, or as a halving on the way up to it.
+    stood_for = {then.case: record.case for record, then in pairwise(earlier.records) if record.verdict == "declined"}
+    tried = judged | _cases(able, "declined")
+    outgrown = judged.union(*map(_halvings, tried))
+    missing = {name for name in missing - outgrown if stood_for.get(name) not in outgrown}
+    if not any(SHRUNK in result.notes for result in able):
+        return missing, set()
+    shrunk = {name for name in missing if tried & (_halvings(name) | _halvings(stood_for.get(name, name)))}
+    return missing - shrunk, shrunk
 
 
-def _substitutes(earlier: Result, judged: set[str]) -> set[str]:
-    """Cases that ran only in place of one that is judged now: a stand-in for it, or a halving on the way up to it."""
+def _halvings(name: str) -> set[str]:
     from trueup.case_ids import case_id, parse_case
 
-    found = {
-        following.case
-        for record, following in pairwise(earlier.records)
-        if record.verdict == "declined" and record.case in judged
-    }
-    for name in judged:
-        with suppress(CannotRun):  # not every suite's ids are those of kernel cases
-            case = parse_case(name)
-            while half := case.halved():
-                found.add(case_id(case := half))
+    found = set()
+    with suppress(CannotRun):  # not every suite's ids are those of kernel cases
+        case = parse_case(name)
+        while half := case.halved():
+            found.add(case_id(case := half))
     return found

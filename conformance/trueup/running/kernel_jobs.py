@@ -1,4 +1,4 @@
-"""The kernel suites as jobs. Their cases are the same on every machine of a kind, so that runs can be compared."""
+"""The kernel suites as jobs. A backend gets the same cases on every machine of a kind, so that runs can be compared."""
 
 import zlib
 from collections.abc import Iterable, Iterator
@@ -10,7 +10,7 @@ from trueup.dtypes import expand
 from trueup.harness.session import SLOWEST, Session
 from trueup.harness.subject import Subject
 from trueup.ops import load_operation
-from trueup.results import SINGLE_RANK, Result
+from trueup.results import SHRUNK, SINGLE_RANK, Result
 from trueup.running.jobs import Job, Settings
 from trueup.running.lab import Lab
 from trueup.running.matrix import Cell
@@ -76,3 +76,5 @@ def run_kernel_job(lab: Lab, job: Job, subject: Subject, result: Result) -> None
         while emulated and case.tiles() > (4000 if settings.thorough else 200) and (half := case.halved()):
             case = half
         session.attempt(case)
+    if session.shrunk:
+        result.notes.append(SHRUNK)

@@ -73,6 +73,18 @@ def read_matrix(path: Path) -> Matrix:
     return Matrix(tuple(dict.fromkeys(cells)), machines)
 
 
+def check_layouts(matrix: Matrix, path: Path) -> None:
+    """Not part of `read_matrix`, since the engine imports torch."""
+    for layout in dict.fromkeys(cell.layout for cell in matrix.cells if cell.layout != SINGLE_RANK):
+        from trueup_engine.errors import BadOption
+        from trueup_engine.layout import Layout
+
+        try:
+            Layout.parse(layout)
+        except BadOption as error:
+            raise CannotRun(f"{path}: {error}") from None
+
+
 def _cells(table: Any, where: str) -> Iterator[Cell]:
     required: dict[str, type] = {"hardware": str, "backends": list, "dtypes": list}
     entry = checked(table, where, required, layouts=[SINGLE_RANK], emulated=False)

@@ -9,7 +9,6 @@ from typing import Any
 import pytest
 
 from trueup.bundled import bundled
-from trueup.dtypes import TORCH_NAMES
 from trueup.errors import CannotRun
 from trueup.leftovers import end_with_parent
 from trueup.result_files import Journal, result_from_data
@@ -17,6 +16,7 @@ from trueup.results import SINGLE_RANK, Result, run_status
 from trueup.running.jobs import Job, Settings
 from trueup.running.known_failures import read_known_failures
 from trueup.running.lab import RESULT, Lab
+from trueup.running.markers import marker_names
 from trueup.running.matrix import read_matrix
 from trueup.running.order import turn
 
@@ -60,14 +60,11 @@ class Recorder:
 
         def parameters() -> Iterator[Any]:
             for job in source(self.matrix.cells, self.settings):
-                labels: tuple[str, ...] = (job.cell.hardware, job.cell.target, job.cell.dtype, job.suite)
-                labels += (TORCH_NAMES.get(job.cell.dtype, "float8"),)
-                yield pytest.param(job, id=job.blank_result().id, marks=[self._marker(label) for label in labels])
+                yield pytest.param(job, id=job.blank_result().id, marks=list(map(self._marker, marker_names(job))))
 
         metafunc.parametrize("trueup_job", list(parameters()))
 
-    def _marker(self, label: str) -> pytest.MarkDecorator:
-        name = re.sub(r"\W", "_", label).lstrip("_")
+    def _marker(self, name: str) -> pytest.MarkDecorator:
         if not any(line.partition(":")[0] == name for line in self.config.getini("markers")):
             self.config.addinivalue_line("markers", f"{name}: trueup's jobs for this target or suite")
         return getattr(pytest.mark, name)
