@@ -24,7 +24,7 @@ POISON = 258
 class Planned(TritonBackend):
     """As in the kernel, a row sees those keys of its items that are in [low, high), and multiplies the rest by zero."""
 
-    ops = Ops()
+    ops, follows = Ops(), True
 
     def __init__(self):
         super().__init__(Chip(132, 232448))
@@ -206,6 +206,46 @@ def test_an_overflow_that_nobody_reads_is_wiped(tiny, ending):
         while engine.busy:
             updates += engine.step()
         assert_same([updates[-1].completion], plain)
+
+
+@pytest.mark.parametrize("splitting", [{}, {"split_layers": 1, "split_tokens": 8}])
+@pytest.mark.parametrize("computed", [0, 1])
+def test_an_overflow_in_a_step_that_failed_reaches_nobody(tiny, splitting, computed, landed):
+    """Ctrl-C comes while the host waits for a step. A later head start reads its slots, and multiplies them by zero."""
+    settings = {"max_tokens": 20, **GREEDY}
+    plain = plainly(tiny["llama"], [[1, 2]], **settings)
+    proposer = Knowing()
+    proposer.propose, proposer.continuation = lambda _: Draft.chain([7, 7, 7]), lambda *_: ()
+    with start(tiny["llama"], proposer, page_size=32, pool_tokens=64, step_tokens=12, **splitting) as engine:
+        model, read_out = engine.runner.model, engine._loop._read_out
+        model.embedding = model.embedding.index_fill(0, torch.tensor([POISON]), torch.nan)
+
+        def interrupted(step, *arguments):
+            if POISON in step.token_ids:
+                raise KeyboardInterrupt
+            return read_out(step, *arguments)
+
+        engine._loop._read_out = interrupted
+        with pytest.raises(KeyboardInterrupt):
+            engine.generate([[3] * 12 * computed + [POISON] * 12], **settings)
+        assert_same(engine.generate([[1, 2]], **settings), plain)
+        assert landed and not engine.runner.caches[0][1].isnan().any()
+
+
+def test_a_subclass_with_its_own_plans_or_kernel_is_given_no_slack(tiny, landed):
+    class Older(Planned):
+        def plan(self, spec, batch, buffers):
+            assert batch.slack is None
+            return super().plan(spec, batch, buffers)
+
+    class Running:
+        run = Planned.run
+
+    assert not type("Mixed", (Running, TritonBackend), {}).follows and type("Renamed", (TritonBackend,), {}).follows
+    plain = plainly(tiny["llama"], [[1, 2]], max_tokens=12, **GREEDY)
+    with Engine(tiny["llama"], "cpu", backend=Older(), speculate=Knowing(plain, errors=0), graphs=True) as engine:
+        assert_same(engine.generate([[1, 2]], max_tokens=12, **GREEDY), plain)
+        assert engine.stats().accepted > 5 and not landed
 
 
 def test_a_guess_that_overflows_in_a_head_start_changes_nothing(tiny, prompts, landed):

@@ -147,13 +147,9 @@ class Multiplexer(Solo):
         return updates
 
     def _drop(self) -> None:
-        """Nobody will look for an overflow in what it stored, so its new pages are cleared."""
-        prefill, self.prefill, cache = self.prefill, None, self.scheduler.cache
+        prefill, self.prefill = self.prefill, None
         if prefill:
-            lease = prefill.lease
-            first = cache.pages_for(lease.computed) if lease in cache.leases else lease.computed // cache.page_size
-            for group, table in zip(cache.groups, lease.tables, strict=True):
-                group.to_clear += table[first:]
+            self.scheduler.cache.wipe(prefill.lease, int(prefill.step.kv_lens[0]))
 
 
 def _side_stream(device: torch.device) -> torch.cuda.Stream:

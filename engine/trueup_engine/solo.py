@@ -67,9 +67,15 @@ class Solo:
 
     def _run(self, step: Step, trace: Trace | None, overlap: bool) -> list[Update]:
         record = Recorder([step], trace.layers) if trace else None
-        with self.rank.running():
-            hidden = self.rank.keep_features((self.replay or self.runner).hidden(step, record), step.rows)
-            return self._conclude(step, hidden, record, trace, overlap)
+        try:
+            with self.rank.running():
+                hidden = self.rank.keep_features((self.replay or self.runner).hidden(step, record), step.rows)
+                return self._conclude(step, hidden, record, trace, overlap)
+        except BaseException:
+            for request_id, end in zip(step.request_ids, step.kv_lens.tolist(), strict=True):
+                if lease := self.scheduler.running.get(request_id):
+                    self.scheduler.cache.wipe(lease, end)
+            raise
 
     def _conclude(
         self, step: Step, hidden: Tensor, record: Recorder | None, trace: Trace | None, overlap: bool

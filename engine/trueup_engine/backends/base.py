@@ -134,6 +134,12 @@ class Backend(ABC):
     follows: bool = False  # whether it has `follow`
     preferred_page_size: int = 16  # the engine's, unless the user gives one
 
+    def __init_subclass__(cls, **keywords: Any) -> None:
+        """`follow` suits one class's plans and kernel. A subclass that replaces either must set `follows` again."""
+        super().__init_subclass__(**keywords)
+        nearest = next(vars(each) for each in cls.__mro__ if vars(each).keys() & {"plan", "run", "follows"})
+        cls.follows = nearest.get("follows", False)
+
     def graphs(self, device: torch.device) -> Graphs:
         """What captures `run`."""
         return graphs_for(device)

@@ -105,13 +105,12 @@ class CacheManager:
 
     def wipe(self, lease: Lease, end: int) -> None:
         """Nobody will look for an overflow in what lies between its computed tokens and `end`. It may be closed."""
-        size = self.page_size
+        size, start = self.page_size, lease.computed
+        first = self.pages_for(start) if lease in self.leases else start // size  # of the pages with nothing to keep
         for group, table in zip(self.groups, lease.tables, strict=True):
-            if lease in self.leases:
-                slots = [table[place // size] * size + place % size for place in range(lease.computed, end)]
-                group.to_move += [(JUNK_PAGE * size, slot) for slot in slots]
-            else:
-                group.to_clear += table[lease.computed // size : self.pages_for(end)]
+            slots = [table[place // size] * size + place % size for place in range(start, min(end, first * size))]
+            group.to_move += [(JUNK_PAGE * size, slot) for slot in slots]
+            group.to_clear += table[first : self.pages_for(end)]
 
     def keep(self, lease: Lease, path: Sequence[int]) -> None:
         """`advance`, after a step that stored a draft's nodes, of which those on `path` hold."""
