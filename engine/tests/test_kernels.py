@@ -23,6 +23,11 @@ def test_fusions_keep_to_the_budgets_of_their_parts(device, errors_of):
     assert not errors_of("fused_kernels.py", device)
 
 
+@pytest.mark.parametrize("device", ["cpu", CUDA])
+def test_projections_take_empty_and_strided_tensors(device, errors_of):
+    assert not errors_of("odd_projections.py", device)
+
+
 def test_kernels_compile_for_hopper_within_its_memory_and_registers(errors_of):
     assert not errors_of("compile_for_gpu.py")
 

@@ -4,7 +4,6 @@ import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
 from trueup_engine.kernels import interpreter, launch_options, load
@@ -36,7 +35,7 @@ class _Gate(NamedTuple):
 class Projections:
     """A `weight` is read early, so it must not be a Triton kernel's result.
 
-    The fusions take the engine's own contiguous tensors. Each returns None for shapes that it does not serve.
+    Each fusion returns None for shapes that it does not serve.
     """
 
     invariant: bool = False  # a row's results have the same bits among any other rows, fused or not
@@ -103,8 +102,8 @@ class Projections:
         if not self._is_ours(x, weight):
             return None
         if held.normalises if (held := holding(len(x), weight)) else self._is_matvec(x, weight):
-            normed, total = torch.empty_like(x), None if residual is None else torch.empty_like(x)
-            norm = _Norm(residual, total, norm_weight, float(eps), normed)
+            normed, total = x.new_empty(x.shape), None if residual is None else x.new_empty(x.shape)
+            norm = _Norm(dense(residual)[0], total, norm_weight.contiguous(), float(eps), normed)
             return normed, total, self._product(x, weight, bias, norm, gate)
         results = self.rmsnorm(x, norm_weight, eps, residual)
         normed, total = results if isinstance(results, tuple) else (results, None)
@@ -139,13 +138,14 @@ def _matvec(x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor, norm: _
 def _matmul(x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor, gate: _Gate, segmented: bool) -> None:
     kernels, rows, (outputs, inputs) = load("matmul", x.device), len(x), weight.shape
     tile, halves = choose_tile(rows, outputs, inputs, x.device, x.dtype, segmented), 1 + (gate.opened is not None)
-    left, right = x, weight
-    if bulk := tile.bulk and not (x.data_ptr() % 16 or weight.data_ptr() % 16):
-        left = kernels.TensorDescriptor.from_tensor(x, [tile.rows, tile.depth])
+    left, right, width = x, weight, outputs // halves
+    if bulk := tile.bulk and outputs * inputs > 0 and not (x.data_ptr() % 16 or weight.data_ptr() % 16):
+        # Not the tensors' own strides: a single row is contiguous with any, even one that a descriptor refuses.
+        left = kernels.TensorDescriptor(x, [rows, inputs], [inputs, 1], [tile.rows, tile.depth])
         block = [halves, tile.columns // halves, tile.depth]
-        right = kernels.TensorDescriptor.from_tensor(weight.view(halves, -1, inputs), block)
+        right = kernels.TensorDescriptor(weight, [halves, width, inputs], [width * inputs, inputs, 1], block)
     kernels.matmul[(tile.programs(rows, outputs),)](
-        left, right, *dense(bias), out, rows, outputs // halves, inputs, *gate,
+        left, right, *dense(bias), out, rows, width, inputs, *gate,
         ROWS=tile.rows, COLUMNS=tile.columns, DEPTH=tile.depth, RAGGED=inputs % tile.depth > 0, BULK=bulk,
         SEGMENT=SEGMENT * segmented, num_warps=tile.warps, num_stages=tile.stages, **launch_options(x.device),
     )  # fmt: skip
