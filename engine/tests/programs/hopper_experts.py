@@ -10,7 +10,7 @@ from unittest.mock import patch
 import torch
 
 from trueup.budgets.moe_experts import expected_experts
-from trueup_engine.kernels.expert_tiles import STREAMS
+from trueup_engine.kernels.expert_tiles import DENSE_STREAMS, QUANTISED_STREAMS
 from trueup_engine.kernels.launchers import experts as kernels
 from trueup_engine.kernels.launchers import hopper_experts
 from trueup_engine.ops.quantised import dense
@@ -19,8 +19,8 @@ sys.path.append(str(Path(__file__).parents[2] / "benchmarks"))
 from experts import FORMATS, random_matrix
 
 BF16, FP16 = torch.bfloat16, torch.float16
-SMALL, MEDIUM, LARGE = (stream for _, stream in STREAMS[4][1:])
-DENSE, LARGE_IN_BYTES = STREAMS[16][-1][1], STREAMS[8][-1][1]
+SMALL, MEDIUM, LARGE = (stream for _, stream in QUANTISED_STREAMS[1:])
+DENSE = DENSE_STREAMS[-1][1]
 
 
 class Case(NamedTuple):
@@ -38,7 +38,7 @@ CASES = [
     Case(None, DENSE, "clamped_swiglu", biased=True),
     Case(FORMATS["mxfp4"], MEDIUM, "clamped_swiglu", 2880, 576, biased=True),
     Case(FORMATS["int4"], LARGE, hidden=1024, width=256),
-    Case(FORMATS["fp8"], LARGE_IN_BYTES),
+    Case(FORMATS["fp8"], LARGE),
     Case(None, DENSE, "gelu", 512, 64, FP16, weigh_input=True),
     Case(("uint4", 64, FP16), SMALL, "relu2", width=224, dtype=FP16, biased=True, weigh_input=True),
     Case(("int8", 1 << 20, BF16), SMALL, "gelu_tanh"),

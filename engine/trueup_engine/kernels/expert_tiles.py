@@ -87,14 +87,13 @@ class Vector(NamedTuple):
     registers: int | None = None
 
 
-# By the bits of a weight. Each serves loads up to its number. Below the first, the plain kernel is as fast.
-_FEW = (10, None), (36, Stream(32, (16, 32, 48))), (80, Stream(64, (32, 64, 80, 96)))
-STREAMS = MappingProxyType(
-    {
-        16: ((160, None), (math.inf, Stream(128, (64, 96, 128, 160)))),
-        8: (*_FEW, (math.inf, Stream(128, (64, 128, 144)))),  # three stages have no room for more
-        4: (*_FEW, (math.inf, Stream(128, (64, 128, 144, 160)))),
-    }
+# Each serves loads up to its number. Below the first, the plain kernel is as fast.
+DENSE_STREAMS = (160, None), (math.inf, Stream(128, (64, 96, 128, 160)))
+QUANTISED_STREAMS = (
+    (10, None),
+    (36, Stream(32, (16, 32, 48))),
+    (80, Stream(64, (32, 64, 80, 96))),
+    (math.inf, Stream(128, (64, 128, 144))),  # 160 would leave the fetching warps too few registers
 )
 LEAST_STREAMED = 1 << 32  # products of a weight and an input, in the smaller GEMM. Fewer do not repay the compiler
 
@@ -123,10 +122,9 @@ def suits_gluon(x: Tensor, matrix: Matrix) -> bool:
 
 def choose_stream(up: Matrix, down: Matrix, pairs: int) -> Stream | None:
     experts, hidden, width = down.shape
-    bits = {16 if isinstance(each, Tensor) else BITS[each.encoding] for each in (up, down)}
-    if pairs * hidden * width < LEAST_STREAMED or len(bits) > 1:
+    if pairs * hidden * width < LEAST_STREAMED or isinstance(up, Tensor) != isinstance(down, Tensor):
         return None
-    streams = STREAMS[bits.pop()]
+    streams = DENSE_STREAMS if isinstance(up, Tensor) else QUANTISED_STREAMS
     return next(stream for load, stream in streams if pairs <= load * experts)
 
 

@@ -84,7 +84,7 @@ def streamed(
     factor_bytes = groups * sum(each.itemsize for each in (scales, zeros) if each is not None)
     stage_bytes = 256 * (depth * BITS.get(encoding or "", 16) // 8 + factor_bytes) + 2 * depth * stream.sizes[-1]
     stages = (_SHARED - 256 * min(64, stream.main)) // stage_bytes  # beside the teams' room for turning their results
-    registers = 208 if not encoding or stream.main <= 64 else 216 if stream.sizes[-1] <= 144 else 224
+    registers = 216 if encoding and stream.main > 64 else 208
     settings = Streamed(
         stream.main, stream.extra, min(_MOST_STAGES, stages), depth, inputs % depth != 0, len(out) // len(x),
         activation, rows != out.shape[1], encoding, group, groups, registers,
