@@ -27,6 +27,8 @@ from trueup.verifying.kinds import kind_of
 from trueup.verifying.plan import Plan
 from trueup.verifying.workload import Transcript
 from trueup_engine import Engine
+from trueup_engine.backends import load_backend
+from trueup_engine.overlap import HeadStart
 from trueup_reference import load_model
 
 BF16, FP32 = Formats("bf16", "bf16"), Formats("fp32", "fp32")
@@ -175,3 +177,25 @@ def test_a_golden_run_with_other_choices_is_judged_by_them(tmp_path):
         with driver.open("fp8", None) as engine:
             (run,) = engine.generate([golden.inputs["prompt"].tolist()], max_tokens=6, temperature=0.0, logits_from=0)
         assert (with_other_choices(driver, "fp8", run)[0] <= 1) == passes
+
+
+@pytest.mark.parametrize(("family", "seed"), [("gpt_oss-mxfp4", 7), ("qwen3_moe-int8-block", 9)])
+def test_head_starts_raise_no_false_alarm_where_rounding_follows_the_batch(family, seed, monkeypatch):
+    """Hopper's kernels for few tokens do not round their weights. At these seeds that decides a near-tie."""
+    backend, launches, launch = load_backend("torch"), [], HeadStart.launch
+
+    def unrounded(product, most_tokens):
+        def call(x, **rest):
+            wide = {name: each.float() for name, each in rest.items() if name.endswith("bias") and each is not None}
+            return product(x=x.float(), **rest | wide).to(x.dtype) if len(x) <= most_tokens else product(x=x, **rest)
+
+        return call
+
+    ops, backend.plans_ahead = backend.ops, True
+    backend.ops = replace(
+        ops, quantised_linear=unrounded(ops.quantised_linear, 8), moe_experts=unrounded(ops.moe_experts, 1)
+    )
+    monkeypatch.setattr(HeadStart, "launch", lambda *arguments: launches.append(launch(*arguments)))
+    plan = Plan(f"tiny:{family}", "cpu", "bf16", tokens=48, seed=seed)
+    result = verify_here(plan, lambda model, **options: Engine(model, **options | {"backend": backend}))
+    assert result.verdict == "pass" and launches

@@ -161,17 +161,17 @@ class _Checks:
         still differ, since a graph pads the head's rows too. Then both runs are repeated, and must each give
         the same bits again.
         """
-        engine.trace = None
-        plain = yield from driver.send(engine, activity)
+        engine.trace, send = None, partial(driver.send, engine, activity, as_traced=bool(self.choices))
+        plain = yield from send()
         if not self.choices:
             return plain
         log = ChoiceLog()
         engine.trace = Trace(log)
-        twin = yield from driver.send(engine, activity)
+        twin = yield from send()
         repeatable = [each.tokens for each in twin.values()] == [each.tokens for each in plain.values()]
         for trace, first in () if identical(twin, plain) else ((Trace(ChoiceLog()), twin), (None, plain)):
             engine.trace = trace
-            repeatable = repeatable and identical(first, (yield from driver.send(engine, activity)))
+            repeatable = repeatable and identical(first, (yield from send()))
         if not repeatable:
             self.result.notes.append(f"{activity} is not repeatable bit for bit, so its discrete choices are unknown")
             return plain

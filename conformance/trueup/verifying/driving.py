@@ -136,11 +136,17 @@ class Driver:
         rounds = (replace(each, name=f"{each.name} of round {turn}") for turn in count() for each in designed())
         return tuple(islice(rounds, len(self.lanes)))
 
-    def send(self, engine: Engine, activity: str) -> Generator[Stage, None, dict[int, Transcript]]:
-        """By request id. Yields before each step. Raises `Declined` or `Breach` if a step raises."""
+    def send(
+        self, engine: Engine, activity: str, *, as_traced: bool = False
+    ) -> Generator[Stage, None, dict[int, Transcript]]:
+        """By request id. Yields before each step. Raises `Declined` or `Breach` if a step raises.
+
+        `as_traced` keeps to the batches of a traced run, in which no step starts early. One that did would leave out
+        a request that arrives meanwhile, and would plan a draft's attention for other lengths.
+        """
         requests = self.workload(engine, activity)
         if not self.speculate:
-            done = yield from self._serve(engine, requests, activity)
+            done = yield from self._serve(engine, requests, activity, as_traced)
             return {key: transcript_of(*each) for key, each in done.items()}
         requests = tuple(replace(each, new_tokens=min(each.new_tokens + _DRAFTED, _ROOM)) for each in requests)
         if activity not in self._rehearsed:
@@ -150,7 +156,7 @@ class Driver:
             self._rehearsed[activity] = {tuple(each.prompt_token_ids): each.token_ids for _, each in done.values()}
             engine.trace = trace
         script = Script(engine, self.plan.draft_branches, self._rehearsed[activity])
-        done = yield from self._serve(engine, requests, activity)
+        done = yield from self._serve(engine, requests, activity, as_traced)
         return {key: self.drafted(transcript_of(*each), script.guessed[key]) for key, each in done.items()}
 
     def drafted(self, transcript: Transcript, guessed: Guessed) -> Transcript:
@@ -158,7 +164,7 @@ class Driver:
         return Drafted(**vars(transcript), speculation=Speculation(source, self.plan.draft_branches, guessed))
 
     def _serve(
-        self, engine: Engine, requests: Sequence[Request], activity: str
+        self, engine: Engine, requests: Sequence[Request], activity: str, as_traced: bool = False
     ) -> Generator[Stage, None, dict[int, tuple[Request, Completion]]]:
         # Vendor libraries compile for minutes on a first call.
         patience = max(30.0, 5.0 * len(engine.spec.layers)) if engine.device.type == "cpu" else 300.0
@@ -176,8 +182,11 @@ class Driver:
                     settings |= {"lane": self.lanes[index]} if self.lanes else {}
                     sent[engine.submit(engine_prompt(request.prompt, request.images), **settings)] = request
             yield Stage(f"step {step} of {activity}", patience)
+            overlap, arrives = engine.overlap, any(request.arrival == step + 1 for request in requests)
+            engine.overlap = overlap and not (as_traced and (arrives or self.speculate))
             with contract_errors():
                 done |= {update.request_id: update.completion for update in engine.step() if update.completion}
+            engine.overlap = overlap
             if len(done) == len(requests):
                 return {key: (request, done[key]) for key, request in sent.items()}
         raise Breach("hang", f"has not finished {len(requests)} short requests after {most_steps} steps")
