@@ -1,6 +1,5 @@
 """Time routing and the experts' product on a GPU, at real layer sizes. See docs/reference/experts.md."""
 
-import argparse
 import statistics
 import time
 from collections.abc import Callable, Sequence
@@ -8,6 +7,7 @@ from functools import partial
 from typing import NamedTuple
 
 import torch
+from _common import command_line, positive, require_cuda
 from attention import CALLS_PER_GRAPH, ceilings, median_microseconds
 from torch import Tensor
 
@@ -137,15 +137,12 @@ def measure(layer: Layer, tensors: dict[str, Matrix], tokens: int, bandwidth: fl
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser("trueup bench experts", description=__doc__)
+    parser = command_line("experts", __doc__)
     parser.add_argument("--layers", nargs="+", type=str.lower, choices=list(LAYERS), default=list(LAYERS))
     parser.add_argument("--formats", nargs="+", type=str.lower, choices=list(FORMATS), help="default: the usual ones")
-    parser.add_argument("--tokens", nargs="+", type=int, default=TOKENS)
+    parser.add_argument("--tokens", nargs="+", type=positive, default=TOKENS)
     arguments = parser.parse_args()
-    if min(arguments.tokens) < 1:
-        parser.error("--tokens must be at least 1")
-    if not torch.cuda.is_available():
-        parser.error("this benchmark needs a CUDA device")
+    require_cuda(parser)
     torch.manual_seed(0)
     bandwidth, speed = ceilings()
     print(f"{torch.cuda.get_device_name()}: copy {bandwidth / 1e3:.0f} GB/s, bf16 product {speed / 1e6:.0f} TFLOP/s")

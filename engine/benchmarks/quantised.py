@@ -1,12 +1,12 @@
 """Time products with quantised weights on a GPU. docs/reference/quantisation.md gives the method."""
 
-import argparse
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 
 import torch
+from _common import command_line, positive, print_header, print_row, require_cuda
 from attention import BYTES_IN_ROTATION, ceilings, median_microseconds
 from torch import Tensor
 
@@ -77,16 +77,14 @@ def measure(copies: list[QuantisedMatrix], tokens: int, bandwidth: float, rate: 
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--tokens", type=int, nargs="+", default=[1, 16, 128, 4096])
+    parser = command_line("quantised", __doc__)
+    parser.add_argument("--tokens", type=positive, nargs="+", default=[1, 16, 128, 4096])
     counts = parser.parse_args().tokens
-    if not torch.cuda.is_available() or min(counts) < 1:
-        parser.error("this needs a CUDA GPU, and at least one token")
+    require_cuda(parser)
     bandwidth, rate = ceilings()
     print(f"{torch.cuda.get_device_name()}: copy {bandwidth / 1e6:.2f} TB/s, bf16 matmul {rate / 1e6:.0f} TFLOP/s")
     print("Microseconds for a layer's four projections, their share of the limit, and (each one's share)\n")
-    print("| Format | Layer |", " | ".join(f"{count} tokens" for count in counts), "|")
-    print("|---" * (2 + len(counts)) + "|")
+    print_header("Format", "Layer", *(f"{count} tokens" for count in counts))
     for name in FORMATS:
         for model, shapes in LAYERS.items():
             matrices = [in_rotation(random_matrix(name, *shape)) for shape in shapes]
@@ -95,7 +93,7 @@ def main() -> None:
                 times, limits = zip(*(measure(copies, tokens, bandwidth, rate) for copies in matrices), strict=True)
                 each = " ".join(f"{100 * limit / took:.0f}" for took, limit in zip(times, limits, strict=True))
                 cells.append(f"{sum(times):.0f}, {sum(limits) / sum(times):.0%} ({each})")
-            print(f"| {name} | {model} |", " | ".join(cells), "|", flush=True)
+            print_row(name, model, *cells)
 
 
 if __name__ == "__main__":

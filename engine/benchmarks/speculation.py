@@ -6,7 +6,6 @@ gpu    a verify step of 4 tokens against a decode step, in the shape of Qwen3-0.
 docs/reference/speculation.md gives the method.
 """
 
-import argparse
 import os
 import random
 import statistics
@@ -18,10 +17,11 @@ from typing import Any
 from unittest.mock import patch
 
 import torch
+from _common import command_line, positive, refusals, require_cuda
 from generation import QWEN3_SHAPE, SMOL, random_prompts, write_qwen3_shape
 
 from trueup.leftovers import scratch_folder
-from trueup_engine import Engine, EngineError
+from trueup_engine import Engine
 from trueup_engine.request import Request
 from trueup_engine.speculation.ngram import Ngram
 
@@ -150,22 +150,18 @@ def steps(folder: Path, device: str, batches: Sequence[int], repeats: int) -> No
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        "trueup bench speculation", description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
+    parser = command_line("speculation", __doc__)
     parser.add_argument("device", choices=["cpu", "gpu"])
     parser.add_argument("--draft-tokens", type=int, default=4, help="for cpu")
     parser.add_argument("--cpu-time", action="store_true", help="for cpu: on a busy machine, with OMP_NUM_THREADS=1")
     parser.add_argument("--requests", type=int, nargs="+", default=[1, 64], help="for gpu: the sizes of the batch")
-    parser.add_argument("--repeats", type=int, default=3, help="for gpu")
+    parser.add_argument("--repeats", type=positive, default=3, help="for gpu")
     arguments = parser.parse_args()
-    if arguments.repeats < 1:
-        parser.error("--repeats must be at least 1")
     if not all(1 <= count <= 200 for count in arguments.requests):
         parser.error("--requests must be from 1 to 200")
-    if arguments.device == "gpu" and not torch.cuda.is_available():
-        parser.error("this benchmark needs a CUDA device")
-    try:
+    if arguments.device == "gpu":
+        require_cuda(parser)
+    with refusals(parser):
         if arguments.device == "cpu":
             cpu(arguments.draft_tokens, time.process_time if arguments.cpu_time else time.perf_counter)
             return
@@ -173,8 +169,6 @@ def main() -> None:
             write_qwen3_shape(folder, QWEN3_SHAPE)
             print(torch.cuda.get_device_name())
             steps(folder, "cuda", arguments.requests, arguments.repeats)
-    except (EngineError, torch.OutOfMemoryError) as error:
-        parser.error(str(error))
 
 
 if __name__ == "__main__":

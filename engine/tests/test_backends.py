@@ -21,7 +21,7 @@ from trueup_engine.backends import (
 from trueup_engine.backends.flash import TritonBackend
 from trueup_engine.backends.sharing import shared_spans
 from trueup_engine.backends.tiling import Chip
-from trueup_engine.backends.visibility import enumerate_runs
+from trueup_engine.runs import enumerate_runs
 
 CPU = torch.device("cpu")
 SPEC = AttentionSpec(8, 2, 64, 64, 16, torch.bfloat16, torch.bfloat16, CPU, 0.125)

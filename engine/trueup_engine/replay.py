@@ -10,6 +10,7 @@ from torch import Tensor
 from trueup_engine.graphs import Graph, Reruns
 from trueup_engine.layers import Pass
 from trueup_engine.parallel.journal import Journal
+from trueup_engine.powers import power_of_two
 from trueup_engine.runner import Runner, StepBuffers
 from trueup_engine.step import Step
 from trueup_engine.trace import Recorder
@@ -22,7 +23,7 @@ Forward = Callable[[Sequence[Pass], bool], Tensor]  # the flag: whether to trace
 
 def bucket_of(requests: int, pages: int) -> tuple[int, int]:
     """Requests go up to 1, 2, 4, 8, 16, 24, 32, 48, 64, 96, ...; the page table's width to 16, 64, 256, ..."""
-    rows = 1 << (requests - 1).bit_length()
+    rows = power_of_two(requests)
     if rows >= 32 and requests <= rows * 3 // 4:
         rows = rows * 3 // 4
     width = _LEAST_PAGES

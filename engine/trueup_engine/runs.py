@@ -6,6 +6,12 @@ from typing import NamedTuple
 import numpy as np
 
 
+def enumerate_runs(counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """For runs of these lengths laid end to end: each element's run, and its place in that run."""
+    run = np.arange(len(counts)).repeat(counts)
+    return run, np.arange(len(run)) - (counts.cumsum() - counts)[run]
+
+
 class Runs(NamedTuple):
     """All are int64, and read-only."""
 
@@ -25,8 +31,7 @@ class Runs(NamedTuple):
 @lru_cache(maxsize=32)
 def _runs(packed: bytes, dtype: np.dtype) -> Runs:
     counts = np.frombuffer(packed, dtype)
-    owners, firsts = np.arange(len(counts)).repeat(counts), counts.cumsum(dtype=np.int64) - counts
-    runs = Runs(owners, np.arange(len(owners)) - firsts[owners], firsts)
+    runs = Runs(*enumerate_runs(counts), counts.cumsum(dtype=np.int64) - counts)
     for each in runs:
         each.flags.writeable = False
     return runs

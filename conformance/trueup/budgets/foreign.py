@@ -33,7 +33,7 @@ import math
 import numpy as np
 
 from trueup.budgets.core import U32
-from trueup.budgets.model import SURPRISE, TYPICAL, envelope, margin
+from trueup.budgets.model import SURPRISE, TYPICAL, envelope, margin, rms
 from trueup_reference.rounding import unit_roundoff
 
 ALTERNATIVES = 20
@@ -71,14 +71,3 @@ def false_alarms(positions: int, groups: int) -> float:
 def tensor_envelope(emulated_errors: np.ndarray, dtype: str) -> np.ndarray:
     """For each token, from the relative errors [runs, tokens] of the emulated runs."""
     return np.maximum(envelope(emulated_errors), TYPICAL * unit_roundoff(dtype))
-
-
-def share_used(ratios: np.ndarray, independent: int | None = None) -> float:
-    """Of the budget, by errors that are given in envelopes. Anything not finite passes nothing."""
-    used = max(ratios.max() / margin(1), rms(ratios) / margin(independent or len(ratios)))
-    return float(used) if np.isfinite(ratios).all() else np.inf
-
-
-def rms(values: np.ndarray) -> float:
-    with np.errstate(over="ignore"):
-        return float(np.sqrt(np.mean(np.square(values))))

@@ -61,3 +61,14 @@ def margin(positions: int) -> float:
     """How many envelopes the root mean square over this many positions may reach."""
     share = SURPRISE / max(1, positions / CORRELATED)
     return math.sqrt(1 + 2 * math.sqrt(share) + 2 * share)
+
+
+def share_used(ratios: np.ndarray, independent: int | None = None) -> float:
+    """Of the budget, by errors that are given in envelopes. Anything not finite passes nothing."""
+    used = max(ratios.max() / margin(1), rms(ratios) / margin(independent or len(ratios)))
+    return float(used) if np.isfinite(ratios).all() else np.inf
+
+
+def rms(values: np.ndarray) -> float:
+    with np.errstate(over="ignore"):
+        return float(np.sqrt(np.mean(np.square(values))))

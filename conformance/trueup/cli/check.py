@@ -43,7 +43,7 @@ def command(
                     target,
                     op=op,
                     device=device,
-                    dtypes=",".join(dtype or ()).replace(",", " ").split(),
+                    dtypes=dtype or (),
                     budget=budget,
                     seed=seed,
                     precision=precision or (),

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from trueup.budgets.foreign import share_used, tensor_envelope
-from trueup.budgets.model import RUNS, Formats
+from trueup.budgets.foreign import tensor_envelope
+from trueup.budgets.model import RUNS, Formats, share_used
 from trueup.dumps.matching import Match, Matcher
 from trueup.dumps.passes import Dump
 from trueup.verifying.choosing import Chooser, differ

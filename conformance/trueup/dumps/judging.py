@@ -11,8 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from trueup.budgets.foreign import rms
-from trueup.budgets.model import margin
+from trueup.budgets.model import margin, rms
 from trueup.dumps.causes import likely_cause
 from trueup.dumps.following import Checked, Follower, WrongChoice
 from trueup.dumps.passes import LAYER, Dump

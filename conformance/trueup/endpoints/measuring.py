@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from trueup.budgets.choices import after_a_tie
-from trueup.budgets.foreign import emulated_error, reported_errors, rms, share_used
-from trueup.budgets.model import RUNS, Formats, envelope
+from trueup.budgets.foreign import emulated_error, reported_errors
+from trueup.budgets.model import RUNS, Formats, envelope, rms, share_used
 from trueup.endpoints.dialects import Scores
 from trueup.endpoints.probes import PROBES, Reading
 from trueup.verifying.choosing import Chooser

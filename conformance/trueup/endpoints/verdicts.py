@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from trueup.budgets.foreign import false_alarms, rms
-from trueup.budgets.model import Formats, margin
+from trueup.budgets.foreign import false_alarms
+from trueup.budgets.model import Formats, margin, rms
 from trueup.endpoints.measuring import Measurement, log_probabilities, measure, signed_errors
 from trueup.endpoints.probes import PREFILL, PROBES, Reading
 from trueup.results import Finding, Record

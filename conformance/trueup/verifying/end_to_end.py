@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from trueup.budgets.choices import after_a_tie
-from trueup.budgets.model import RUNS, Formats, envelope, margin
+from trueup.budgets.model import RUNS, Formats, envelope, margin, rms, share_used
 from trueup.results import Finding, Record
 from trueup.verifying.choosing import Chooser
 from trueup.verifying.kinds import emulated_call
@@ -39,7 +39,7 @@ class Comparison:
     choices: Choices
 
     def records(self) -> list[Record]:
-        shares = {each.name: _used(ratios) for each, ratios in zip(self.transcripts, self._ratios(), strict=True)}
+        shares = {each.name: share_used(ratios) for each, ratios in zip(self.transcripts, self._ratios(), strict=True)}
         shares["all requests"] = self._used_together()
         if self.choices.known:
             shares["choices"] = np.inf if self.choices.wrong else 0.0
@@ -51,8 +51,8 @@ class Comparison:
         sentences = []
         if sure.any():
             sentences.append(
-                f"log-probabilities are off by {_rms(errors[sure]):.2g} rms. It would see a fault that moves them by"
-                f" {margin(sure.sum()) * _rms(envelopes[sure]):.2g} throughout,"
+                f"log-probabilities are off by {rms(errors[sure]):.2g} rms. It would see a fault that moves them by"
+                f" {margin(sure.sum()) * rms(envelopes[sure]):.2g} throughout,"
                 f" or by {margin(1) * np.median(envelopes[sure]):.2g} at one typical position"
             )
         if not sure.all():
@@ -70,7 +70,7 @@ class Comparison:
 
     def findings(self) -> list[Finding]:
         ratios, wrong = self._ratios(), self.choices.wrong
-        if max(*map(_used, ratios), self._used_together()) <= 1:
+        if max(*map(share_used, ratios), self._used_together()) <= 1:
             extent = f"{len(wrong):,} of {self.choices.known:,} choices are wrong"
             return [Finding(f"end to end in {self.formats}: {each}. {extent}.", case=self.check) for each in wrong[:1]]
         outside = [np.flatnonzero(each > margin(1)) for each in ratios]
@@ -90,8 +90,8 @@ class Comparison:
             )
         else:
             summary += (
-                f"no single position stands out, but the log-probabilities are off by {_rms(errors):.2g} rms,"
-                f" where honest rounding gives {_rms(envelopes):.2g}."
+                f"no single position stands out, but the log-probabilities are off by {rms(errors):.2g} rms,"
+                f" where honest rounding gives {rms(envelopes):.2g}."
             )
         return [Finding(summary, case=self.check)]
 
@@ -100,7 +100,7 @@ class Comparison:
 
     def _used_together(self) -> float:
         ratios, sure = np.concatenate(self._ratios()), self._sure()
-        return max(_used(each) for each in (ratios[sure], ratios[~sure]) if len(each))
+        return max(share_used(each) for each in (ratios[sure], ratios[~sure]) if len(each))
 
     def _ratios(self) -> list[np.ndarray]:
         return [error / limit for error, limit in zip(self.errors, self.envelopes, strict=True)]
@@ -122,7 +122,7 @@ def compare(check: str, model: Model, transcripts: Sequence[Transcript], formats
 
     def errors(of: Sequence[np.ndarray]) -> np.ndarray:
         rows = (pair for each in zip(of, exact, strict=True) for pair in zip(*each, strict=True))
-        return np.array([_rms(_logprobs(actual) - _logprobs(right)) for actual, right in rows])
+        return np.array([rms(_logprobs(actual) - _logprobs(right)) for actual, right in rows])
 
     def rounded_runs(method: Callable[..., Any]) -> np.ndarray:
         noisy = [partial(emulated_call, formats=formats, random=each) for each in random.spawn(RUNS)]
@@ -155,13 +155,3 @@ def _scored_rows(observer: Callable[[Call], Any], first: int, call: Call) -> Any
 def _logprobs(logits: np.ndarray) -> np.ndarray:
     shifted = logits.astype(np.float64) - logits.max()
     return shifted - np.log(np.exp(shifted).sum())
-
-
-def _rms(values: np.ndarray) -> float:
-    return float(np.sqrt(np.mean(np.square(values))))
-
-
-def _used(ratios: np.ndarray) -> float:
-    """An envelope that is not finite, as when the dtype overflows, passes nothing."""
-    used = max(ratios.max() / margin(1), _rms(ratios) / margin(len(ratios)))
-    return float(used) if np.isfinite(used) else np.inf

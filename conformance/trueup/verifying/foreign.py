@@ -8,8 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from trueup.budgets.foreign import rms
-from trueup.budgets.model import Formats, cast
+from trueup.budgets.model import Formats, cast, rms
 from trueup.dtypes import ARITHMETIC, FP8, canonical
 from trueup.files import at_home
 from trueup.precision import DECLARABLE, parse_precision

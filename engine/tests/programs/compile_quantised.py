@@ -1,14 +1,12 @@
 """Compile the quantised products for Hopper with no GPU. Their speed rests on what the compiler makes of them."""
 
 import sys
-from types import SimpleNamespace
 
 import torch
-import triton
 from compile_for_gpu import spilled_bytes
-from triton.backends.compiler import GPUTarget
+from without_gpu import compile_in_place_of_launching
 
-from trueup_engine.kernels import interpreter
+from trueup_engine.backends.tiling import Chip
 from trueup_engine.kernels.launchers import quantised, quantised_hopper
 from trueup_engine.ops.quantised import BITS, pack
 
@@ -36,10 +34,8 @@ OWN = [
 def first_kernel(case, is_hopper):
     dtype, tokens, rows, encoding, group, scale_dtype = case
     kernels = []
-    triton.JITFunction.__getitem__ = lambda self, grid: (
-        lambda *args, **kwargs: kernels or kernels.append(self.run(*args, grid=grid, warmup=True, **kwargs))
-    )
-    quantised._chip = lambda device: quantised.Chip(132, SHARED_BYTES, is_hopper)
+    compile_in_place_of_launching(kernels.append)
+    quantised.is_hopper = lambda device: is_hopper
     words = pack(torch.zeros(rows, 1024, dtype=torch.uint8), BITS[encoding])
     scales = torch.ones(-(-1024 // group), rows, dtype=scale_dtype)
     zeros = scales.byte() if encoding == "uint4" else None
@@ -49,13 +45,9 @@ def first_kernel(case, is_hopper):
 
 
 def main(rare):
-    interpreter.enable = lambda: None
+    Chip.of = lambda device: Chip(132, SHARED_BYTES)
     options = {"EARLY": True, "launch_pdl": True, "enable_fp_fusion": True}
     quantised.launch_options = quantised_hopper.launch_options = lambda device: options
-    target = GPUTarget("cuda", 90, 32)
-    triton.runtime.driver.set_active(
-        SimpleNamespace(get_current_target=lambda: target, get_current_device=int, get_current_stream=int)
-    )
     for case in RARE if rare else USUAL:
         loop = first_kernel(case, False).asm["ttgir"].partition("scf.for")[2].partition("scf.yield")[0]
         assert rare or ("async_copy" in loop and "local_alloc" not in loop and "tt.load" not in loop), case

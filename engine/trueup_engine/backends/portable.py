@@ -16,9 +16,10 @@ from torch import Tensor
 from torch.nn import functional
 
 from trueup_engine.backends.base import AttentionSpec, Backend, Buffers, Ragged
-from trueup_engine.backends.visibility import Visibility, enumerate_runs, outside_contract
+from trueup_engine.backends.visibility import Visibility, outside_contract
 from trueup_engine.ops import Ops, invariant
 from trueup_engine.ops.experts import Products
+from trueup_engine.runs import enumerate_runs
 
 ROWS_PER_PIECE = 256  # queries x group size
 CPU_TILE_ELEMENTS = 1 << 20  # scores, keys and values of one tile; about what the caches of a core hold

@@ -39,12 +39,6 @@ def first_seen(spec: AttentionSpec, position: Positions) -> Positions:
     return low if spec.window is None else low.clip(position - (spec.window - 1))
 
 
-def enumerate_runs(counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """For runs of these lengths laid end to end: each element's run, and its place in that run."""
-    run = np.arange(len(counts)).repeat(counts)
-    return run, np.arange(len(run)) - (counts.cumsum() - counts)[run]
-
-
 @dataclass(frozen=True)
 class Visibility:
     """A query sees the keys whose positions are in [low, high). In a tree, the mask must also allow a new key.

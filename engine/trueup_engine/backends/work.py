@@ -10,7 +10,8 @@ import numpy as np
 from trueup_engine.backends.base import Ragged
 from trueup_engine.backends.sharing import LEVELS, Span
 from trueup_engine.backends.tiling import Tiling
-from trueup_engine.backends.visibility import Visibility, enumerate_runs
+from trueup_engine.backends.visibility import Visibility
+from trueup_engine.runs import enumerate_runs
 
 _FEW_TILES = 64
 # A tile reads all of its rows' keys, or those left after shared spans, or one such span for rows of several requests.

@@ -26,6 +26,11 @@ def load(module: str, device: torch.device) -> ModuleType:
 
 
 @cache
+def is_hopper(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.get_device_capability(device) == (9, 0)
+
+
+@cache
 def launch_options(device: torch.device) -> Mapping[str, bool]:
     """For a kernel that calls `dependence.await_inputs`. From Hopper on, it may start early."""
     early = device.type == "cuda" and torch.cuda.get_device_capability(device) >= (9, 0)

@@ -2,14 +2,13 @@
 
 import math
 from bisect import bisect_left
-from functools import cache
 from types import MappingProxyType
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from trueup_engine.kernels import interpreter
+from trueup_engine.kernels import interpreter, is_hopper
 from trueup_engine.ops.quantised import BITS, LANES, Matrix, QuantisedMatrix
 from trueup_engine.powers import power_of_two
 
@@ -42,11 +41,6 @@ _BYTES = (
 _UINT4 = (Tile(64, 8, 0, 4, 4), _BYTES[1], Tile(64, 32, 0, 4, 3, 16), _BYTES[3], _TALL, _WIDE)
 _E2M1 = (*_BYTES[:2], _UINT4[2], Tile(128, 64, 0, 8, 3), _TALL, _WIDE)
 TUNED = MappingProxyType({None: _DENSE, "e4m3": _BYTES, "int8": _BYTES, "uint4": _UINT4, "e2m1": _E2M1})
-
-
-@cache
-def is_hopper(device: torch.device) -> bool:
-    return device.type == "cuda" and torch.cuda.get_device_capability(device) == (9, 0)
 
 
 def choose_tile(x: Tensor, matrix: Matrix, tokens: int, top_k: int) -> Tile:

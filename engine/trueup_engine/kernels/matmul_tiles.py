@@ -8,6 +8,8 @@ from typing import NamedTuple
 
 import torch
 
+from trueup_engine.backends.tiling import Chip
+from trueup_engine.kernels import is_hopper
 from trueup_engine.powers import power_of_two
 
 SEGMENT = 256  # inputs that one warp of `few_rows` sums
@@ -48,8 +50,7 @@ _INTERPRETED_SIDE, _SMALL_WEIGHT, _MOST_HELD_ROWS = 512, 1 << 23, 8
 @cache
 def _tuned_multiprocessors(device: torch.device) -> int:
     """0 unless the device is a Hopper GPU."""
-    hopper = device.type == "cuda" and torch.cuda.get_device_capability(device) == (9, 0)
-    return torch.cuda.get_device_properties(device).multi_processor_count if hopper else 0
+    return Chip.of(device).multiprocessors if is_hopper(device) else 0
 
 
 def beats_cublas(rows: int, weight: torch.Tensor) -> bool:

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from trueup_engine.backends.base import Buffers, Ragged
-from trueup_engine.backends.visibility import enumerate_runs
 from trueup_engine.layers import Pass
 from trueup_engine.parts.layer_norm import LayerNorm
+from trueup_engine.runs import enumerate_runs
 from trueup_engine.spec import Rope
 from trueup_engine.weights import Weights
 

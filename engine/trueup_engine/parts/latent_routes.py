@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from trueup_engine.backends.base import Ragged
-from trueup_engine.backends.visibility import enumerate_runs
+from trueup_engine.runs import enumerate_runs
 from trueup_engine.spec import Storage
 
 

@@ -8,8 +8,8 @@ import numpy as np
 from torch import Tensor
 
 from trueup_engine.backends.base import AttentionSpec, Backend, Buffers, Ragged
-from trueup_engine.backends.visibility import enumerate_runs
 from trueup_engine.images import Image
+from trueup_engine.runs import enumerate_runs
 from trueup_engine.trace import Recorder
 
 

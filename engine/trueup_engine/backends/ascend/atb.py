@@ -13,8 +13,8 @@ from torch import Tensor
 
 from trueup_engine.backends.ascend.base import FIRST_950, AscendBase, is_latent
 from trueup_engine.backends.base import AttentionSpec, Buffers, Ragged
-from trueup_engine.backends.visibility import enumerate_runs
 from trueup_engine.graphs import HostArguments
+from trueup_engine.runs import enumerate_runs
 
 MASK_SIDE = 128  # of the causal template, whatever the lengths
 MOST_REQUESTS = 8192

@@ -15,9 +15,9 @@ from torch.nn import functional
 from trueup_engine.backends.ascend.base import AscendBase, is_latent
 from trueup_engine.backends.ascend.requests import Requests
 from trueup_engine.backends.base import AttentionSpec, Buffers, Ragged
-from trueup_engine.backends.visibility import enumerate_runs
 from trueup_engine.graphs import HostArguments
 from trueup_engine.powers import power_of_two
+from trueup_engine.runs import enumerate_runs
 
 MASK_SIDE = 2048  # of the causal template, whatever the lengths
 MOST_REQUESTS = 4096

@@ -1,11 +1,11 @@
 """Launches the experts' Gluon kernels, for operands that pass `expert_tiles.suits_gluon`."""
 
-from functools import cache
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from trueup_engine.backends.tiling import Chip
 from trueup_engine.kernels import launch_options, load
 from trueup_engine.kernels.expert_tiles import Stream, Vector, choose_vector, depth_of
 from trueup_engine.kernels.launchers.quantised import group_of
@@ -41,9 +41,8 @@ class Streamed(NamedTuple):
     registers: int  # of a thread in a team. The fetching warps get the rest
 
 
-@cache
 def multiprocessors(device: torch.device) -> int:
-    return torch.cuda.get_device_properties(device).multi_processor_count
+    return Chip.of(device).multiprocessors
 
 
 def make_plan(ids: Tensor, queues: Tensor, counts: Tensor, stream: Stream) -> Plan:

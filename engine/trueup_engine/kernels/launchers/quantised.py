@@ -1,15 +1,16 @@
 """Launches the products with quantised weights."""
 
 from collections.abc import Callable
-from functools import cache, partial
+from functools import partial
 from types import MappingProxyType
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from trueup_engine.kernels import interpreter, launch_options, load
+from trueup_engine.backends.tiling import Chip
+from trueup_engine.kernels import interpreter, is_hopper, launch_options, load
 from trueup_engine.kernels.launchers import quantised_hopper as hopper
 from trueup_engine.ops.quantised import BITS, LANES, QuantisedMatrix
 from trueup_engine.powers import power_of_two
@@ -17,12 +18,6 @@ from trueup_engine.powers import power_of_two
 # Beyond this many tokens for the portable kernel, dequantising for cuBLAS costs less than cuBLAS saves.
 MOST_FUSED_TOKENS = 512
 _Launch = Callable[[Tensor, QuantisedMatrix, Tensor | None, Tensor], None]
-
-
-class Chip(NamedTuple):
-    processors: int
-    shared_bytes: int  # that a program may use
-    is_hopper: bool
 
 
 class Tile(NamedTuple):
@@ -45,19 +40,14 @@ def aligned(weight: QuantisedMatrix) -> bool:
     return not any(number % 4 for number in (weight.shape[-2], *addresses))
 
 
-@cache
-def _chip(device: torch.device) -> Chip:
-    properties: Any = torch.cuda.get_device_properties(device)
-    return Chip(properties.multi_processor_count, properties.shared_memory_per_block_optin, properties.major == 9)
-
-
 def choose_tile(x: Tensor, weight: QuantisedMatrix) -> Tile:
     """For the portable kernel, tuned on an H100. A warp has 16 rows, and the sum is split until the chip is full."""
     (chunks, rows, _), bits = weight.words.shape, BITS[weight.encoding]
     tokens = min(256, power_of_two(len(x), 8))
     if interpreter.is_on():  # few large programs, but long sums are still split
         return Tile(min(1024, power_of_two(rows, 16)), max(16, tokens), 4, 1, min(3, -(-chunks // 8)))
-    processors, shared, _ = _chip(x.device)
+    chip = Chip.of(x.device)
+    processors, shared = chip.multiprocessors, chip.shared_bytes
     if x.dtype == torch.float32 or (weight.group % LANES and group_of(weight)):  # these need many more registers
         height, tokens, stages, resident = 64, 16, 2, 2
     elif tokens <= 16:
@@ -86,7 +76,7 @@ def quantised_linear(
     if not len(x):
         return x.new_empty(0, weight.shape[0])
     x = x if x.stride(1) == 1 else x.contiguous()
-    if not interpreter.is_on() and _chip(x.device).is_hopper and hopper.takes(x, weight):
+    if not interpreter.is_on() and is_hopper(x.device) and hopper.takes(x, weight):
         return on_hopper(x, weight, bias)
     if len(x) > MOST_FUSED_TOKENS:
         return through_scratch(x, weight, bias)
@@ -95,7 +85,7 @@ def quantised_linear(
 
 
 def on_hopper(x: Tensor, weight: QuantisedMatrix, bias: Tensor | None) -> Tensor:
-    processors = _chip(x.device).processors
+    processors = Chip.of(x.device).multiprocessors
     if vector := hopper.choose_vector(len(x), weight, processors):
         return hopper.by_vector(x, weight, bias, vector)
     ring = hopper.choose_ring(len(x), weight, processors)
