@@ -11,8 +11,8 @@ import triton
 
 from trueup_engine import kernels
 from trueup_engine.kernels.expert_tiles import DENSE_STREAMS, QUANTISED_STREAMS, TUNED
+from trueup_engine.kernels.launchers import expert_vectors, hopper_experts
 from trueup_engine.kernels.launchers import experts as launchers
-from trueup_engine.kernels.launchers import hopper_experts
 from trueup_engine.ops.quantised import BITS, QuantisedMatrix, pack
 
 LARGEST = [(None, None, None), ("uint4", 32, torch.float16)]
@@ -45,8 +45,8 @@ def compile_gluon(form, ids, everything):
     for stream in streams if everything else [streams[-1]._replace(sizes=streams[-1].sizes[-1:])]:
         launchers.project(launchers.find_pairs(ids, 2, stream=stream), x, weights, None, None, "silu")
     if form[0]:
-        hopper_experts.by_vectors(ids[:1], x[:1], weights, None, None, "silu")
-        hopper_experts.by_vectors(ids[:1], x[:8], weights, x[:2], ids.float())
+        expert_vectors.by_vectors(ids[:1], x[:1], weights, None, None, "silu")
+        expert_vectors.by_vectors(ids[:1], x[:8], weights, x[:2], ids.float())
 
 
 def main(everything):

@@ -11,8 +11,8 @@ import torch
 
 from trueup.budgets.moe_experts import expected_experts
 from trueup_engine.kernels.expert_tiles import DENSE_STREAMS, QUANTISED_STREAMS
+from trueup_engine.kernels.launchers import expert_vectors, hopper_experts
 from trueup_engine.kernels.launchers import experts as kernels
-from trueup_engine.kernels.launchers import hopper_experts
 from trueup_engine.ops.quantised import dense
 
 sys.path.append(str(Path(__file__).parents[2] / "benchmarks"))
@@ -60,14 +60,14 @@ def random_tensors(case, experts, device):
     return tensors
 
 
-def check(case, tensors, ids, launcher):
+def check(case, tensors, ids, module, launcher):
     """Tokens without an expert hold NaN, x is strided, and a graph must repeat the bits."""
     x = torch.randn(len(ids), case.hidden + 16, device=ids.device).to(case.dtype)[:, 16:]
     given = {"x": x, "ids": ids, "weights": torch.rand(ids.shape, device=ids.device), **tensors}
     arrays = {name: dense(each, torch.float32).double().cpu().numpy() for name, each in given.items()}
     options = {"activation": case.activation, "weigh_input": case.weigh_input}
     x[(ids < 0).all(1)] = torch.nan
-    with patch.object(hopper_experts, launcher, wraps=getattr(hopper_experts, launcher)) as launches:
+    with patch.object(module, launcher, wraps=getattr(module, launcher)) as launches:
         out = kernels.moe_experts(**given, **options)
     assert launches.call_count == 2
     expected = expected_experts(**arrays, **options, dtype="bf16" if case.dtype == BF16 else "fp16")
@@ -97,14 +97,14 @@ def check_case(case, device="cuda"):
     with patch.object(kernels, "choose_stream", lambda *_: case.stream):
         for programs in (5, 132):
             with patch.object(hopper_experts, "multiprocessors", return_value=programs):
-                check(case, tensors, ids_with(counts, device), "streamed")
+                check(case, tensors, ids_with(counts, device), hopper_experts, "streamed")
     if case.form:
         ids = torch.rand(3, len(counts)).argsort()[:, :5].int().to(device)
         ids[0, 1] = ids[1] = -1
-        with patch.object(kernels, "has_vectors", return_value=True):
-            check(case, tensors, ids, "by_vectors")
+        with patch.object(expert_vectors, "has_vectors", return_value=True):
+            check(case, tensors, ids, expert_vectors, "by_vectors")
             if case.weigh_input:  # as in Llama 4
-                check(case, tensors, ids[:, :1], "by_vectors")
+                check(case, tensors, ids[:, :1], expert_vectors, "by_vectors")
 
 
 if __name__ == "__main__":

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from trueup_engine.kernels import interpreter, is_hopper
-from trueup_engine.ops.quantised import BITS, LANES, Matrix, QuantisedMatrix
+from trueup_engine.ops.quantised import LANES, Matrix
 from trueup_engine.powers import power_of_two
 
 FEW_TOKENS = 16  # they fit one tile, and need no queues
@@ -72,15 +72,6 @@ class Stream(NamedTuple):
         return self.sizes[-1] - self.main
 
 
-class Vector(NamedTuple):
-    """A program of `expert_vector`."""
-
-    rows: int
-    splits: int  # warps that share a pair
-    stages: int
-    registers: int | None = None
-
-
 # Each serves loads up to its number. Below the first, the plain kernel is as fast.
 DENSE_STREAMS = (160, None), (math.inf, Stream(128, (64, 96, 128, 160)))
 QUANTISED_STREAMS = (
@@ -120,19 +111,3 @@ def choose_stream(up: Matrix, down: Matrix, pairs: int) -> Stream | None:
         return None
     streams = DENSE_STREAMS if isinstance(up, Tensor) else QUANTISED_STREAMS
     return next(stream for load, stream in streams if pairs <= load * experts)
-
-
-def has_vectors(up: Matrix, down: Matrix, tokens: int, top_k: int) -> bool:
-    """Whether so few tokens share an expert that each pair may read its own."""
-    rare = tokens == 1 or (tokens <= 4 and 4 * tokens * top_k <= up.shape[0])
-    return rare and top_k <= 16 and isinstance(up, QuantisedMatrix) and isinstance(down, QuantisedMatrix)
-
-
-def choose_vector(matrix: QuantisedMatrix, slots: int) -> Vector:
-    """`slots` is the number of pairs in a program."""
-    in_bytes = BITS[matrix.encoding] == 8
-    if slots > 1:
-        splits = 16 // power_of_two(slots)
-        return Vector(16, splits, 6 if in_bytes else 3 if matrix.words.shape[1] <= 3 * splits else 2)
-    # With more registers, the second launch finds no room beside the first.
-    return Vector(32, 8, 2) if in_bytes else Vector(16, 4, 4, 40 if matrix.encoding == "uint4" else None)

@@ -14,11 +14,10 @@ from trueup_engine.kernels.expert_tiles import (
     Tile,
     choose_stream,
     choose_tile,
-    has_vectors,
     one_tile,
     suits_gluon,
 )
-from trueup_engine.kernels.launchers import hopper_experts
+from trueup_engine.kernels.launchers import expert_vectors, hopper_experts
 from trueup_engine.kernels.launchers.quantised import aligned, group_of
 from trueup_engine.ops.experts import require_activation, require_scoring
 from trueup_engine.ops.quantised import BITS, Matrix
@@ -87,9 +86,9 @@ class ExpertProduct:
         before, after = (weights, None) if weigh_input else (None, weights)
         raising, down_bias = (_packed(up_bias), before, activation, alpha, limit), _packed(down_bias)
         gluon = not self.invariant and suits_gluon(x, up) and suits_gluon(x, down)
-        if gluon and has_vectors(up, down, *ids.shape):
-            opened = hopper_experts.by_vectors(ids, x, up, *raising)
-            return hopper_experts.by_vectors(ids, opened, down, down_bias, after)
+        if gluon and expert_vectors.has_vectors(up, down, *ids.shape):
+            opened = expert_vectors.by_vectors(ids, x, up, *raising)
+            return expert_vectors.by_vectors(ids, opened, down, down_bias, after)
         pairs = find_pairs(ids, experts, self.invariant, choose_stream(up, down, ids.numel()) if gluon else None)
         return add_pairs(project(pairs, project(pairs, x, up, *raising), down, down_bias), ids, after, experts)
 

@@ -7,9 +7,9 @@ from torch import Tensor
 
 from trueup_engine.backends.tiling import Chip
 from trueup_engine.kernels import launch_options, load
-from trueup_engine.kernels.expert_tiles import Stream, Vector, choose_vector, depth_of
+from trueup_engine.kernels.expert_tiles import Stream, depth_of
 from trueup_engine.kernels.launchers.quantised import group_of
-from trueup_engine.ops.quantised import BITS, LANES, Matrix, QuantisedMatrix
+from trueup_engine.ops.quantised import BITS, LANES, Matrix
 from trueup_engine.powers import power_of_two
 
 _SHARED = 224 << 10  # bytes. A program may use 227 KiB on Hopper, and barriers and changes of layout take some
@@ -94,29 +94,3 @@ def streamed(
         out.shape[1], inputs, float(alpha), float(limit), (0, *stream.sizes), Streamed(*map(constexpr, settings)),
         num_warps=4, **launch_options(x.device),
     )  # fmt: skip
-
-
-def by_vectors(
-    ids: Tensor,
-    x: Tensor,
-    matrix: Matrix,
-    bias: Tensor | None,
-    weights: Tensor | None,
-    activation: str | None = None,
-    alpha: float = 1.0,
-    limit: float = 1.0,
-    tile: Vector | None = None,
-) -> Tensor:
-    """With an activation, a row for each pair. The one without must follow at once, and gives each token's sum."""
-    assert isinstance(matrix, QuantisedMatrix)
-    (experts, rows, inputs), (count, slots) = matrix.shape, (ids.numel(), 1) if activation else ids.shape
-    tile = tile or choose_vector(matrix, slots)
-    stages = max(2, min(tile.stages, -(-matrix.words.shape[1] // tile.splits)))
-    out = x.new_empty(count, rows if activation in (None, "relu2") else rows // 2)
-    load("expert_vector", x.device).vector_product[rows // tile.rows, count](
-        ids, slots, experts, x, x.stride(0), matrix.words, matrix.scales, matrix.zeros, bias, weights, out,
-        out.shape[1], float(alpha), float(limit), inputs, ids.numel() // len(x), activation, matrix.encoding,
-        group_of(matrix), tile.rows, tile.splits, stages,
-        num_warps=tile.splits * power_of_two(slots), maxnreg=tile.registers, launch_pdl=True, enable_fp_fusion=True,
-    )  # fmt: skip
-    return out
