@@ -10,7 +10,7 @@ import torch
 import triton
 
 from trueup_engine import kernels
-from trueup_engine.kernels.expert_tiles import DENSE_STREAMS, QUANTISED_STREAMS, TUNED
+from trueup_engine.kernels.expert_tiles import STREAMS, TUNED
 from trueup_engine.kernels.launchers import expert_vectors, hopper_experts
 from trueup_engine.kernels.launchers import experts as launchers
 from trueup_engine.ops.quantised import BITS, QuantisedMatrix, pack
@@ -41,9 +41,9 @@ def check(kernel):
 
 def compile_gluon(form, ids, everything):
     x, weights = torch.zeros(32, 512).bfloat16(), matrix(torch.bfloat16, *form)
-    streams = [stream for _, stream in (QUANTISED_STREAMS if form[0] else DENSE_STREAMS) if stream]
+    streams = [stream for _, stream in STREAMS[form[0]] if stream]
     for stream in streams if everything else [streams[-1]._replace(sizes=streams[-1].sizes[-1:])]:
-        launchers.project(launchers.find_pairs(ids, 2, stream=stream), x, weights, None, None, "silu")
+        launchers.project(launchers.find_pairs(ids, 2, stream=stream), x, weights, x[:2], None, "silu")
     if form[0]:
         expert_vectors.by_vectors(ids[:1], x[:1], weights, None, None, "silu")
         expert_vectors.by_vectors(ids[:1], x[:8], weights, x[:2], ids.float())

@@ -44,17 +44,18 @@ def check_padding(tokens, device):
 
 def check_plan(device):
     """Read as `expert_stream` reads it, a plan gives each pair to one tile, and has an empty one for each program."""
-    counts, stream = [0, 1, 16, 24, 25, 0, 40, 41, 8 * 16 + 8, 8 * 16 + 9, 300, 0], Stream(16, (16, 24))
+    counts, stream = [0, 1, 48, 49, 0, 96, 97, 8 * 48, 8 * 48 + 1, 900, 0], Stream((16, 48))
     ids = torch.zeros(sum(counts), 1, dtype=torch.int32, device=device)
     with patch.object(hopper_experts, "multiprocessors", return_value=3):
         plan = hopper_experts.make_plan(ids, ids, ids.new_tensor(counts), stream)
     taken, sizes = [], []
-    for tile, (expert, place, first, length, last) in enumerate(plan.tiles.tolist()):
+    for tile, (expert, place, first, length, size, waiting) in enumerate(plan.tiles.tolist()):
         nth = (tile - first) % length
-        sizes.append(last if nth == length - 1 else stream.main)
-        taken += [(expert, place + nth * stream.main + each) for each in range(sizes[-1])]
+        sizes.append(min(size, waiting - nth * size))
+        taken += [(expert, place + nth * size + each) for each in range(sizes[-1])]
     assert taken == [(expert, expert * len(ids) + each) for expert, count in enumerate(counts) for each in range(count)]
-    assert max(sizes) == 24 and not any(sizes[sizes.index(0) :]) and sizes.count(0) >= 3
+    assert sizes[:4] == [1, 48, 32, 17] and max(sizes) == 48
+    assert not any(sizes[sizes.index(0) :]) and sizes.count(0) >= 3
     assert plan.counter.tolist() == [0, sizes.index(0)]
 
 

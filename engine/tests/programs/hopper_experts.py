@@ -10,7 +10,7 @@ from unittest.mock import patch
 import torch
 
 from trueup.budgets.moe_experts import expected_experts
-from trueup_engine.kernels.expert_tiles import DENSE_STREAMS, QUANTISED_STREAMS
+from trueup_engine.kernels.expert_tiles import STREAMS
 from trueup_engine.kernels.launchers import expert_vectors, hopper_experts
 from trueup_engine.kernels.launchers import experts as kernels
 from trueup_engine.ops.quantised import dense
@@ -19,8 +19,8 @@ sys.path.append(str(Path(__file__).parents[2] / "benchmarks"))
 from experts import FORMATS, random_matrix
 
 BF16, FP16 = torch.bfloat16, torch.float16
-SMALL, MEDIUM, LARGE = (stream for _, stream in QUANTISED_STREAMS[1:])
-DENSE = DENSE_STREAMS[-1][1]
+SMALL, MEDIUM, SHALLOW, DEEP = (stream for _, stream in STREAMS["e4m3"][1:])
+LARGE, DENSE = STREAMS["uint4"][-1][1], STREAMS[None][-1][1]
 
 
 class Case(NamedTuple):
@@ -37,8 +37,11 @@ class Case(NamedTuple):
 CASES = [
     Case(None, DENSE, "clamped_swiglu", biased=True),
     Case(FORMATS["mxfp4"], MEDIUM, "clamped_swiglu", 2880, 576, biased=True),
+    Case(FORMATS["mxfp4"], DEEP, "clamped_swiglu", biased=True, width=224),
     Case(FORMATS["int4"], LARGE, hidden=1024, width=256),
-    Case(FORMATS["fp8"], LARGE),
+    Case(FORMATS["fp8"], DEEP),
+    Case(("e4m3", 32, torch.float32), SHALLOW, "relu2", width=224, biased=True),
+    Case(FORMATS["fp8"], SHALLOW, hidden=1024),
     Case(None, DENSE, "gelu", 512, 64, FP16, weigh_input=True),
     Case(("uint4", 64, FP16), SMALL, "relu2", width=224, dtype=FP16, biased=True, weigh_input=True),
     Case(("int8", 1 << 20, BF16), SMALL, "gelu_tanh"),
@@ -90,8 +93,8 @@ def ids_with(counts, device):
 
 
 def check_case(case, device="cuda"):
-    main, sizes = case.stream.main, case.stream.sizes
-    counts = [1, 0, *(size + over for size in sizes for over in (0, 1)), 9 * main + sizes[-1], 0]
+    sizes = case.stream.sizes
+    counts = [1, 0, *(size + over for size in sizes for over in (0, 1)), 9 * sizes[-1] + 1, 0]
     tensors = random_tensors(case, len(counts), device)
     # With few programs each takes many tiles, and its ring wraps around between them.
     with patch.object(kernels, "choose_stream", lambda *_: case.stream):

@@ -14,19 +14,18 @@ from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrie
 
 from trueup_engine.kernels.dequantising import fields_of
 from trueup_engine.kernels.hopper import advance, load_async, load_box
+from trueup_engine.kernels.token_products import COPYING, copy_tokens
 
 EACH_THREAD = gl.constexpr(gl.BlockedLayout([1], [32], [4], [0]))
 HOP = gl.constexpr(256)  # inputs whose fetching outlasts one access to memory
 
 
 class Ring(NamedTuple):
-    """Shared memory. The first axis of each counts the stages."""
+    """Shared memory, but for the tokens' room. The first axis of each counts the stages."""
 
     full: Any  # barriers
     empty: Any
-    matrices: Any  # a stage has a box of 128 rows for each half, or two if a chunk of words has only 64 inputs
-    mains: Any  # the tokens' inputs
-    extras: Any
+    matrices: Any  # a stage has both halves' rows for each of its chunks
     scales: Any  # 256 for each group
     zeros: Any
     items: Any
@@ -44,30 +43,31 @@ def _draw(counter, draws):
 
 @gluon.jit
 def _load_band(plan, blocks, number):
-    row, band = plan + number // blocks * 5, ()
-    for nth in gl.static_range(5):
+    row, band = plan + number // blocks * 6, ()
+    for nth in gl.static_range(6):
         band += (gl.load(row + nth),)
     return band
 
 
 @gluon.jit
-def _item(band, blocks, number, C: gl.constexpr):
+def _item(band, blocks, number):
     """A band's tiles follow each other for each block.
 
     Items are drawn in order, so those that share rows of the matrix start together, and find them in the L2 cache.
     Programs with fixed shares drift apart, and then take nearly twice as long.
     """
-    expert, place, first, tiles, last_size = band
+    expert, place, first, tiles, size, waiting = band
     tile, block = (number - first * blocks) % tiles, (number - first * blocks) // tiles
-    size = gl.where(tile == tiles - 1, last_size, C.main)
-    return expert, place + tile * C.main, size, block
+    return expert, place + tile * size, gl.minimum(size, waiting - tile * size), block
 
 
 @gluon.jit
 def _load_pairs(queues, item, C: gl.constexpr):
-    """Of the main buffer and of the extra one, or -1."""
-    main, extra = gl.arange(0, C.main, EACH_THREAD), gl.arange(C.main, C.main + C.extra, EACH_THREAD)
-    return gl.load(queues + item[1] + main, main < item[2], -1), gl.load(queues + item[1] + extra, extra < item[2], -1)
+    """In sixteens, and -1 past the last."""
+    nth, pairs = gl.arange(0, 16, gl.SliceLayout(1, COPYING))[:, None], ()
+    for first in gl.static_range(0, C.tokens, 16):
+        pairs += (gl.load(queues + item[1] + nth + first, nth < item[2] - first, -1),)
+    return pairs
 
 
 @gluon.jit
@@ -92,35 +92,17 @@ def announced(ring, stage, phase):
 
 
 @gluon.jit
-def _token_places(x, stride, pairs, C: gl.constexpr):
-    LINES: gl.constexpr = gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0])
-    pair, column = gl.convert_layout(pairs, gl.SliceLayout(1, LINES)), gl.arange(0, C.depth, gl.SliceLayout(0, LINES))
-    rows = x + (gl.maximum(pair, 0) // C.pairs_per_row).to(gl.int64) * stride
-    return rows, (pair >= 0)[:, None], column[None, :]
-
-
-@gluon.jit
-def _copy_tokens(room, tokens, left, C: gl.constexpr):
-    """Returns the next stage's places. `left` inputs remain."""
-    rows, live, column = tokens
-    load_async(room, rows[:, None] + column, live & (column < left) if C.ragged else live)
-    return gl.multiple_of(rows + C.depth, 16), live, column
-
-
-@gluon.jit
 def _copy_matrix(ring, stage, step, item, boxes, scales, zeros, outputs, inputs, C: gl.constexpr):
-    """A box may reach into another expert. Such rows' sums are dropped, and such columns meet zeros."""
-    BOXES: gl.constexpr = ring.matrices.shape[0] // C.stages
+    """A box's last chunk may be another expert's. It then meets zeros."""
     expert, top, ready = item[0], item[3] * (128 if C.gated else 256), ring.full.index(stage)
     rows, apart = 2 * outputs if C.gated else outputs, outputs if C.gated else 128
-    mbarrier.expect(ready, BOXES * boxes.block_type.nbytes)
-    for box in gl.static_range(BOXES):
-        if C.encoding is None:
-            corner = expert * rows + top + box * apart, step * C.depth
-        else:
-            chunk = expert * gl.cdiv(inputs, 32 * fields_of(C.encoding)) + BOXES // 2 * step + box // 2
-            corner = chunk * rows + top + box % 2 * apart, 0
-        load_box(boxes, corner, ready, ring.matrices.index(BOXES * stage + box))
+    if C.encoding is None:
+        sheet, column = expert, step * C.depth
+    else:
+        CHUNK: gl.constexpr = 32 * fields_of(C.encoding)
+        sheet, column = expert * gl.cdiv(inputs, CHUNK) + step * (C.depth // CHUNK), 0
+    mbarrier.expect(ready, boxes.block_type.nbytes)
+    load_box(boxes, (2 * sheet if C.gated else sheet, top, column), ready, ring.matrices.index(stage))
     if C.encoding is not None:
         each = gl.arange(0, 256 * C.groups, gl.BlockedLayout([max(4, 2 * C.groups)], [32], [4], [0]))
         row, groups = top + each // 128 % 2 * apart + each % 128, 1 if C.group == 0 else gl.cdiv(inputs, C.group)
@@ -133,22 +115,23 @@ def _copy_matrix(ring, stage, step, item, boxes, scales, zeros, outputs, inputs,
 
 
 @gluon.jit
-def fetch(ring, plan, counter, queues, blocks, x, stride, boxes, scales, zeros, outputs, inputs, C: gl.constexpr):
+def fetch(ring, room, plan, counter, queues, blocks, x, stride, boxes, scales, zeros, outputs, inputs, C: gl.constexpr):
     """The next item takes three dependent accesses: a ticket, the plan, the queue. Steps of this one lie between."""
     steps, draws, number = gl.cdiv(inputs, C.depth), gl.load(counter + 1) * blocks, gl.program_id(0)
     hop = gl.minimum(HOP // C.depth, steps // 3)
-    item = _item(_load_band(plan, blocks, number), blocks, number, C)
+    item = _item(_load_band(plan, blocks, number), blocks, number)
     pairs, stage, phase = _load_pairs(queues, item, C), 0, 1
     while item[2] > 0:
-        main, extra = _token_places(x, stride, pairs[0], C), _token_places(x, stride, pairs[1], C)
+        rows = ()
+        for nth in gl.static_range(len(pairs)):
+            rows += (gl.where(pairs[nth] < 0, -1, pairs[nth] // C.pairs_per_row),)
         _announce(item, ring, stage, phase)
         for leg in gl.static_range(4):
             for step in range(steps - (4 - leg) * hop if leg else 0, steps - (3 - leg) * hop):
                 mbarrier.wait(ring.empty.index(stage), phase)
                 _copy_matrix(ring, stage, step, item, boxes, scales, zeros, outputs, inputs, C)
-                main = _copy_tokens(ring.mains.index(stage), main, inputs - step * C.depth, C)
-                if item[2] > C.main:
-                    extra = _copy_tokens(ring.extras.index(stage), extra, inputs - step * C.depth, C)
+                panels, done = room + stage * (2 * C.tokens * C.depth), step * C.depth
+                copy_tokens(panels, x + done, rows, stride, inputs - done, C.depth // 64, C.ragged)
                 async_copy.mbarrier_arrive(ring.full.index(stage), increment_count=False)
                 stage, phase = advance(stage, phase, C.stages)
             if leg == 0:
@@ -157,7 +140,7 @@ def fetch(ring, plan, counter, queues, blocks, x, stride, boxes, scales, zeros, 
                 number = gl.num_programs(0) + gl.sum(ticket, 0)
                 band = _load_band(plan, blocks, number)
             elif leg == 2:
-                following = _item(band, blocks, number, C)
+                following = _item(band, blocks, number)
                 pairs = _load_pairs(queues, following, C)
         item = following
     _announce(item, ring, stage, phase)

@@ -5,7 +5,7 @@ expert. Four warps fill a ring of buffers, and run ahead into the next item. Two
 has two halves of 64 rows, which are the gates and their ups if there are gates.
 
 The matrix is the left operand, so quantised weights go from registers to the tensor cores, and the tokens can number
-any multiple of 16. Gluon's tensors come in powers of two, so the tokens are one or two pieces.
+any multiple of 8.
 
 `C` is a `launchers.hopper_experts.Streamed`.
 """
@@ -14,193 +14,144 @@ any multiple of 16. Gluon's tensors come in powers of two, so the tokens are one
 # mypy: disable-error-code="no-untyped-def, assignment, var-annotated, misc, annotation-unchecked"
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia import hopper
-from triton.experimental.gluon.language.nvidia.hopper import mbarrier
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier
 
 from trueup_engine.kernels.dependence import await_inputs
 from trueup_engine.kernels.dequantising import fields_of, lift, weights_of
 from trueup_engine.kernels.expert_fetching import Ring, announced, fetch
 from trueup_engine.kernels.experts import gated_by, squared_relu
 from trueup_engine.kernels.hopper import advance, await_products, team_layout
+from trueup_engine.kernels.token_products import LINE, allocate_room, finished, joined, no_sums, start_product, uniform
 
-
-@gluon.constexpr_function
-def _piece(size, nth):
-    first = 1 << size.bit_length() - 1
-    return size - first if nth else first
-
-
-@gluon.jit
-def _load_codes(ring, stage, HALF: gl.constexpr, TEAM: gl.constexpr, LEFT: gl.constexpr, C: gl.constexpr):
-    """A half's chunks of words, and the scales and zeros of its groups."""
-    BOXES: gl.constexpr = ring.matrices.shape[0] // C.stages
-    chunks, scales, zeros = (), (), ()
-    for first in gl.static_range(128 * HALF + 64 * TEAM, 256 * C.groups, 256):
-        scales += (_of_rows(ring.scales, stage, first, LEFT),)
-        zeros += (_of_rows(ring.zeros, stage, first, LEFT) if C.encoding == "uint4" else scales[0],)
-    for box in gl.static_range(HALF, BOXES, 2):
-        chunks += (ring.matrices.index(BOXES * stage + box).slice(64 * TEAM, 64).load(LEFT),)
-    return chunks, scales, zeros
+SUMS = gl.constexpr(team_layout(16))
+LEFT = gl.constexpr(gl.DotOperandLayout(0, SUMS.value, 2))
+RUN = gl.constexpr(32)  # tokens that are stored together
 
 
 @gluon.jit
-def _dequantised(codes, COLUMN: gl.constexpr, DTYPE: gl.constexpr, C: gl.constexpr):
-    """[64, 64], which is two fields."""
-    chunks, scales, zeros = codes
-    packed, fields = chunks[COLUMN * len(chunks) // C.depth], ()
-    for field in gl.static_range(COLUMN // 32, COLUMN // 32 + 2):
-        scale, zero = scales[field * C.groups // 4], zeros[field * C.groups // 4] if C.encoding == "uint4" else None
-        fields += (weights_of(packed, scale, zero, field % fields_of(C.encoding), DTYPE, C.encoding),)
-    return gl.convert_layout(gl.join(fields[0], fields[1]).permute(0, 2, 1).reshape(64, 64), packed.type.layout, True)
-
-
-@gluon.jit
-def _of_rows(buffers, stage, FIRST: gl.constexpr, LEFT: gl.constexpr):
+def _of_rows(buffers, stage, FIRST: gl.constexpr):
     return buffers.index(stage).slice(FIRST, 64).load(gl.SliceLayout(1, LEFT))[:, None]
 
 
 @gluon.jit
-def _add_product(sums, left, ring, stage, COLUMN: gl.constexpr, SIZE: gl.constexpr, C: gl.constexpr):
-    """Starts sums += left @ tokens, for each piece."""
-    added = ()
-    for nth in gl.static_range(len(sums)):
-        if nth * _piece(SIZE, 0) < C.main:
-            right = ring.mains.index(stage).slice(nth * _piece(SIZE, 0), _piece(SIZE, nth))
-        else:
-            right = ring.extras.index(stage).slice(0, _piece(SIZE, nth))
-        if C.encoding is not None:
-            left = gl.convert_layout(left, gl.DotOperandLayout(0, team_layout(_piece(SIZE, nth)), 2), True)
-        added += (hopper.warpgroup_mma(left, right.slice(COLUMN, 64, 1).permute((1, 0)), sums[nth], is_async=True),)
-    return added
+def _load_codes(ring, stage, ROW: gl.constexpr, C: gl.constexpr):
+    """The chunks of words of the half that begins at ROW, and the scales and zeros of its groups."""
+    chunks, scales, zeros = (), (), ()
+    if C.encoding is not None:
+        for first in gl.static_range(ROW, 256 * C.groups, 256):
+            scales += (_of_rows(ring.scales, stage, first),)
+            zeros += (_of_rows(ring.zeros, stage, first) if C.encoding == "uint4" else scales[0],)
+    box = ring.matrices.index(stage)
+    LINES: gl.constexpr = box.shape[0] * box.shape[1]
+    lines = box.reshape([LINES, box.shape[2]])
+    for first in gl.static_range(ROW, LINES, 256):
+        chunks += (lines.slice(first, 64).load(LEFT),)
+    return chunks, scales, zeros
 
 
 @gluon.jit
-def _release_previous(ring, stage, really, C: gl.constexpr):
-    """Triton would not carry a copy of `stage` around a loop, since the two begin as one value."""
-    mbarrier.arrive(ring.empty.index(gl.where(stage == 0, C.stages, stage) - 1), pred=really)
+def _weights(codes, COLUMN: gl.constexpr, DTYPE: gl.constexpr, C: gl.constexpr):
+    """[64, 64], which is two fields if they are quantised."""
+    chunks, scales, zeros = codes
+    packed, fields = chunks[COLUMN * len(chunks) // C.depth], ()
+    if C.encoding is None:
+        tile = packed
+    else:
+        for field in gl.static_range(COLUMN // 32, COLUMN // 32 + 2):
+            scale = scales[32 * field * C.groups // C.depth]
+            zero = zeros[32 * field * C.groups // C.depth] if C.encoding == "uint4" else None
+            fields += (weights_of(packed, scale, zero, field % fields_of(C.encoding), DTYPE, C.encoding),)
+        tile = joined(fields)
+    return tile
 
 
 @gluon.jit
-def _dense_sums(sums, ring, stage, phase, steps, TEAM: gl.constexpr, SIZE: gl.constexpr, C: gl.constexpr):
-    matrices = ring.matrices
+def _products(
+    sums, ring, room, stage, phase, steps, DTYPE: gl.constexpr, TEAM: gl.constexpr, SIZE: gl.constexpr, C: gl.constexpr
+):
+    """Replaces the sums of SIZE tokens. Each tile of weights is prepared while the one before is multiplied."""
+    PANELS: gl.constexpr = C.depth // 64
+    halves = sums[0][: SIZE // 8], sums[1][: SIZE // 8]
     for step in range(steps):
         mbarrier.wait(ring.full.index(stage), phase)
-        first = _add_product(sums[0], matrices.index(2 * stage).slice(64 * TEAM, 64), ring, stage, 0, SIZE, C)
-        await_products(len(first))
-        _release_previous(ring, stage, step > 0, C)
-        sums = first, _add_product(sums[1], matrices.index(2 * stage + 1).slice(64 * TEAM, 64), ring, stage, 0, SIZE, C)
-        stage, phase = advance(stage, phase, C.stages)
-    return sums, stage, phase
-
-
-@gluon.jit
-def _quantised_sums(sums, ring, stage, phase, steps, TEAM: gl.constexpr, SIZE: gl.constexpr, C: gl.constexpr):
-    """Each tile is dequantised while the one before is multiplied."""
-    LEFT: gl.constexpr = gl.DotOperandLayout(0, team_layout(_piece(SIZE, 0)), 2)
-    DTYPE: gl.constexpr = ring.mains.dtype
-    for step in range(steps):
-        mbarrier.wait(ring.full.index(stage), phase)
-        codes, added = (_load_codes(ring, stage, 0, TEAM, LEFT, C), _load_codes(ring, stage, 1, TEAM, LEFT, C)), ()
+        added = ()
         for half in gl.static_range(2):
-            own = sums[half]
-            for column in gl.static_range(0, C.depth, 64):
-                if half == 1:
-                    await_products(len(own))  # which frees the registers of the tile before last
-                own = _add_product(own, _dequantised(codes[half], column, DTYPE, C), ring, stage, column, SIZE, C)
+            own, codes = halves[half], _load_codes(ring, stage, 128 * half + 64 * TEAM, C)
+            for panel in gl.static_range(PANELS):
+                if half * PANELS + panel > 1:
+                    await_products(1)  # which frees the registers of the tile before last
+                start = room + (stage * PANELS + panel) * (C.tokens * LINE // 16)
+                own = start_product(own, _weights(codes, 64 * panel, DTYPE, C), start, 1 if panel else step)
             added += (own,)
         await_products(0)  # if a product from registers outlasts an iteration, ptxas makes them all synchronous
-        mbarrier.arrive(ring.empty.index(stage), pred=step + 1 < steps)
-        sums = added
+        mbarrier.arrive(ring.empty.index(stage))
+        halves = added
         stage, phase = advance(stage, phase, C.stages)
-    return sums, stage, phase
+    done = finished(halves[0] + halves[1])
+    return (done[: SIZE // 8] + sums[0][SIZE // 8 :], done[SIZE // 8 :] + sums[1][SIZE // 8 :]), stage, phase
 
 
 @gluon.jit
-def _load_pairs(queue, size, FIRST: gl.constexpr, COUNT: gl.constexpr):
-    """A piece's pairs or -1. They wait out the product in one register, in the warp that will store them."""
-    HELD: gl.constexpr = gl.BlockedLayout([1, 1], [8, 4], [1, 4], [1, 0])
-    nth = FIRST + 16 * gl.arange(0, COUNT // 16, gl.SliceLayout(1, HELD))[:, None]
-    nth += gl.arange(0, 16, gl.SliceLayout(0, HELD))[None, :]
-    return gl.load(queue + nth, mask=nth < size, other=-1).reshape(COUNT)
-
-
-@gluon.jit
-def _store(result, staging, out, pairs, top, outputs):
-    """[64, tokens] is turned in shared memory, up to 64 tokens at a time, so that each pair gets 128 bytes in a row."""
+def _store(results, staging, out, queue, waiting, top, outputs):
+    """One or two [64, tokens] are turned in shared memory, so that each pair gets 128 bytes in a row."""
     LINES: gl.constexpr = gl.BlockedLayout([8, 1], [8, 4], [1, 4], [0, 1])
-    results, runs = (result.to(staging.dtype),), (gl.convert_layout(pairs, gl.SliceLayout(0, LINES)),)
-    if result.shape[1] == 128:
-        results = gl.split(results[0].reshape(64, 2, 64).permute(0, 2, 1))
-        runs = gl.split(runs[0].reshape(2, 64).permute(1, 0))
-    channel = top + gl.arange(0, 64, gl.SliceLayout(1, LINES))[:, None]
-    for nth in gl.static_range(len(runs)):
-        pair = gl.convert_layout(runs[nth], gl.SliceLayout(0, LINES), True)[None, :]
-        room = staging.slice(0, pair.shape[1]).permute((1, 0))
-        room.store(results[nth])
-        gl.store(out + pair.to(gl.int64) * outputs + channel, room.load(LINES), (pair >= 0) & (channel < outputs))
+    COUNT: gl.constexpr = results[0].shape[1]
+    nth, channel = gl.arange(0, COUNT, gl.SliceLayout(0, LINES)), top + gl.arange(0, 64, gl.SliceLayout(1, LINES))
+    pair = gl.load(queue + nth, nth < waiting, -1)[None, :]
+    places = out + pair.to(gl.int64) * outputs + channel[:, None]
+    for half in gl.static_range(len(results)):
+        staging[half].slice(0, COUNT).permute((1, 0)).store(results[half].to(out.dtype.element_ty))
+    for half in gl.static_range(len(results)):
+        inside = (pair >= 0) & (channel + 128 * half < outputs)[:, None]
+        gl.store(places + 128 * half, staging[half].slice(0, COUNT).permute((1, 0)).load(LINES), inside)
 
 
 @gluon.jit
-def _tile(
-    item, ring, stage, phase, staging, queues, bias, weights, out, outputs, inputs, alpha, limit,
-    TEAM: gl.constexpr, SIZE: gl.constexpr, C: gl.constexpr,
-):  # fmt: skip
-    FIRST: gl.constexpr = _piece(SIZE, 0)
-    PIECES: gl.constexpr = 1 if FIRST == SIZE else 2
-    expert, queue, size, top = item[0], queues + item[1], item[2], item[3] * (128 if C.gated else 256) + 64 * TEAM
-    nothing, offsets, pairs = (), (), ()
-    for nth in gl.static_range(PIECES):
-        zeros = gl.zeros([64, _piece(SIZE, nth)], gl.float32, team_layout(_piece(SIZE, nth)))
-        nothing += (hopper.warpgroup_mma_init(zeros),)
-        pairs += (_load_pairs(queue, size, nth * FIRST, _piece(SIZE, nth)),)
-    if bias is not None:
-        rows, row = 2 * outputs if C.gated else outputs, top + gl.arange(0, 64, gl.SliceLayout(1, team_layout(FIRST)))
-        for half in gl.static_range(2):
-            own = gl.minimum(row + half * (outputs if C.gated else 128), rows - 1)
-            offsets += (gl.load(bias + expert * rows + own),)
-    sums, steps = (nothing, nothing), gl.cdiv(inputs, C.depth)
-    if C.encoding is None:
-        sums, stage, phase = _dense_sums(sums, ring, stage, phase, steps, TEAM, SIZE, C)
-    else:
-        sums, stage, phase = _quantised_sums(sums, ring, stage, phase, steps, TEAM, SIZE, C)
-    totals = hopper.warpgroup_mma_wait(0, deps=sums[0] + sums[1])
-    _release_previous(ring, stage, True, C)
-
-    for nth in gl.static_range(PIECES):
-        halves = ()
-        for half in gl.static_range(2):
-            total = totals[half * PIECES + nth]
-            if C.encoding is not None:
-                total *= lift(C.encoding, staging.dtype)
-            if weights is not None:
-                place = nth * FIRST + gl.arange(0, total.shape[1], gl.SliceLayout(0, total.type.layout))
-                total *= gl.load(weights + gl.load(queue + gl.minimum(place, size - 1)))[None, :]
-            if bias is not None:
-                total += gl.convert_layout(offsets[half], gl.SliceLayout(1, total.type.layout)).to(gl.float32)[:, None]
-            if not C.gated:
-                result = total if C.activation is None else squared_relu(total)
-                _store(result, staging, out, pairs[nth], top + 128 * half, outputs)
-            halves += (total,)
-        if C.gated:
-            result = gated_by(halves[0], halves[1], alpha, limit, C.activation, staging.dtype == gl.bfloat16)
-            _store(result, staging, out, pairs[nth], top, outputs)
-    return stage, phase
+def _results(sums, offsets, queue, waiting, weights, alpha, limit, DTYPE: gl.constexpr, C: gl.constexpr):
+    """Of a run of tokens."""
+    halves = ()
+    for half in gl.static_range(2):
+        total = gl.convert_layout(joined(sums[half]), SUMS, True)
+        if C.encoding is not None:
+            total *= lift(C.encoding, DTYPE)
+        if weights is not None:
+            nth = gl.minimum(gl.arange(0, total.shape[1], gl.SliceLayout(0, SUMS)), waiting - 1)
+            total *= gl.load(weights + gl.load(queue + nth))[None, :]
+        if len(offsets) > 0:
+            total += offsets[half].to(gl.float32)[:, None]
+        halves += (squared_relu(total) if C.activation == "relu2" else total,)
+    if C.gated:
+        halves = (gated_by(halves[0], halves[1], alpha, limit, C.activation, gl.bfloat16 == DTYPE),)
+    return halves
 
 
 @gluon.jit
 def _multiply(
-    ring, queues, bias, weights, out, outputs, inputs, alpha, limit,
+    ring, room, queues, bias, weights, out, outputs, inputs, alpha, limit,
     TEAM: gl.constexpr, SIZES: gl.constexpr, C: gl.constexpr,
 ):  # fmt: skip
-    staging = gl.allocate_shared_memory(out.dtype.element_ty, [min(64, C.main), 64], gl.NVMMASharedLayout(128, 16))
+    DTYPE: gl.constexpr = out.dtype.element_ty
+    staging, room, steps = (), uniform(room // 16), gl.cdiv(inputs, C.depth)
+    for _ in gl.static_range(1 if C.gated else 2):
+        staging += (gl.allocate_shared_memory(DTYPE, [RUN, 64], gl.NVMMASharedLayout(128, 16)),)
     item, stage, phase = announced(ring, 0, 0), 0, 0
+    sums = no_sums(C.tokens), no_sums(C.tokens)  # an item's first product overwrites those that it uses
     while item[2] > 0:
+        expert, size, top, offsets = item[0], uniform(item[2]), item[3] * (128 if C.gated else 256) + 64 * TEAM, ()
+        if bias is not None:
+            rows, row = 2 * outputs if C.gated else outputs, top + gl.arange(0, 64, gl.SliceLayout(1, SUMS))
+            for half in gl.static_range(2):
+                own = gl.minimum(row + half * (outputs if C.gated else 128), rows - 1)
+                offsets += (gl.load(bias + expert * rows + own),)
         for nth in gl.static_range(1, len(SIZES)):
-            if (item[2] > SIZES[nth - 1]) & (item[2] <= SIZES[nth]):
-                stage, phase = _tile(
-                    item, ring, stage, phase, staging, queues, bias, weights, out, outputs, inputs, alpha, limit,
-                    TEAM, SIZES[nth], C,
-                )  # fmt: skip
+            if (size > SIZES[nth - 1]) & (size <= SIZES[nth]):
+                sums, stage, phase = _products(sums, ring, room, stage, phase, steps, DTYPE, TEAM, SIZES[nth], C)
+        for first in gl.static_range(0, C.tokens, RUN):
+            if first < size:
+                some = sums[0][first // 8 : (first + RUN) // 8], sums[1][first // 8 : (first + RUN) // 8]
+                queue = queues + item[1] + first
+                results = _results(some, offsets, queue, size - first, weights, alpha, limit, DTYPE, C)
+                _store(results, staging, out, queue, size - first, top, outputs)
         item = announced(ring, stage, phase)
 
 
@@ -210,13 +161,11 @@ def streamed_matmul(
     SIZES: gl.constexpr, C: gl.constexpr, EARLY: gl.constexpr,
 ):  # fmt: skip
     """An item takes the least of SIZES that holds its pairs."""
-    BOXES: gl.constexpr = 2 if C.encoding is None else 8 // fields_of(C.encoding)
-    SWIZZLED: gl.constexpr = gl.NVMMASharedLayout(128, 16)
+    BOX: gl.constexpr = boxes.block_shape
     FLAT: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [0])
-    matrices = gl.allocate_shared_memory(boxes.dtype, [BOXES * C.stages, 128, boxes.block_shape[1]], boxes.layout)
-    mains = gl.allocate_shared_memory(x.dtype.element_ty, [C.stages, C.main, C.depth], SWIZZLED)
-    extras = gl.allocate_shared_memory(x.dtype.element_ty, [C.stages, C.extra, C.depth], SWIZZLED)
-    scale_ring, zero_ring = mains, mains  # a tuple cannot hold None
+    tokens, room = allocate_room(2 * C.stages * C.tokens * C.depth, C.stages * boxes.block_type.nbytes)
+    matrices = gl.allocate_shared_memory(boxes.dtype, [C.stages, BOX[0], BOX[1], BOX[2]], boxes.layout)
+    scale_ring, zero_ring = matrices, matrices  # a tuple cannot hold None
     if scales is not None:
         scale_ring = gl.allocate_shared_memory(scales.dtype.element_ty, [C.stages, 256 * C.groups], FLAT)
     if zeros is not None:
@@ -227,15 +176,16 @@ def streamed_matmul(
     for stage in gl.static_range(C.stages):
         mbarrier.init(full.index(stage), 128 + 1)  # each fetching thread's copies, and the boxes
         mbarrier.init(empty.index(stage), 2)
-    hopper.fence_async_shared()
+    fence_async_shared()
     await_inputs(EARLY)
-    ring = Ring(full, empty, matrices, mains, extras, scale_ring, zero_ring, items)
+    ring = Ring(full, empty, matrices, scale_ring, zero_ring, items)
     gl.warp_specialize(
         [
-            (_multiply, (ring, queues, bias, weights, out, outputs, inputs, alpha, limit, 0, SIZES, C)),
-            (_multiply, (ring, queues, bias, weights, out, outputs, inputs, alpha, limit, 1, SIZES, C)),
-            (fetch, (ring, plan, counter, queues, blocks, x, stride, boxes, scales, zeros, outputs, inputs, C)),
+            (_multiply, (ring, room, queues, bias, weights, out, outputs, inputs, alpha, limit, 0, SIZES, C)),
+            (_multiply, (ring, room, queues, bias, weights, out, outputs, inputs, alpha, limit, 1, SIZES, C)),
+            (fetch, (ring, room, plan, counter, queues, blocks, x, stride, boxes, scales, zeros, outputs, inputs, C)),
         ],
         worker_num_warps=[4, 4],
         worker_num_regs=[C.registers, 504 - 2 * C.registers],
     )
+    tokens._keep_alive()

@@ -53,7 +53,7 @@ def choose_tile(x: Tensor, matrix: Matrix, tokens: int, top_k: int) -> Tile:
         return Tile(64, 16, 32, 4, 2)  # these need many more registers
     if not is_hopper(x.device):
         return Tile(64, 16 if load < 3 else 64, 64, 4, 3)
-    return TUNED[None if isinstance(matrix, Tensor) else matrix.encoding][load]
+    return TUNED[encoding_of(matrix)][load]
 
 
 def one_tile(x: Tensor, matrix: Matrix) -> Tile:
@@ -62,30 +62,31 @@ def one_tile(x: Tensor, matrix: Matrix) -> Tile:
 
 
 class Stream(NamedTuple):
-    """The tiles of `expert_stream`. Their queues' ends would waste much of a tile of one size."""
+    """The tiles of `expert_stream`. Queues differ in length, and would waste much of a tile of one size."""
 
-    main: int  # tokens in all but the last tile of a queue
-    sizes: tuple[int, ...]  # each is a power of two, or the sum of two, and costs a second to compile
-
-    @property
-    def extra(self) -> int:
-        return self.sizes[-1] - self.main
+    sizes: tuple[int, ...]  # of tokens, in multiples of 8 and the last of 16. Each costs a second to compile
+    depth: int = 128  # inputs in a stage
 
 
-# Each serves loads up to its number. Below the first, the plain kernel is as fast.
-DENSE_STREAMS = (160, None), (math.inf, Stream(128, (64, 96, 128, 160)))
-QUANTISED_STREAMS = (
-    (10, None),
-    (36, Stream(32, (16, 32, 48))),
-    (80, Stream(64, (32, 64, 80, 96))),
-    (math.inf, Stream(128, (64, 128, 144))),  # 160 would leave the fetching warps too few registers
+_FEW = (10, None), (44, Stream((16, 32, 48, 64))), (80, Stream((40, 56, 64, 72, 80, 96)))
+_TO_144, _TO_160 = (64, 80, 96, 112, 128, 144), (64, 80, 96, 112, 128, 136, 144, 160)
+# Three deep stages of 160 tokens do not fit. Shallow ones pay where they save queues a second tile.
+_OF_BYTES = *_FEW, (150, Stream(_TO_160, 64)), (math.inf, Stream(_TO_144))
+# By encoding. Each serves loads up to its number. Below the first, the plain kernel is as fast.
+STREAMS = MappingProxyType(
+    {
+        None: ((160, None), (math.inf, Stream((64, 96, 112, 128, 144, 160), 64))),
+        "e4m3": _OF_BYTES,
+        "int8": _OF_BYTES,
+        "uint4": (*_FEW, (math.inf, Stream(_TO_160))),
+        "e2m1": (*_FEW, (math.inf, Stream(_TO_144))),  # 160 would leave too few registers for dequantising
+    }
 )
-LEAST_STREAMED = 1 << 32  # products of a weight and an input, in the smaller GEMM. Fewer do not repay the compiler
+LEAST_STREAMED = 1 << 31  # products of a weight and an input, in the smaller GEMM. Fewer do not repay the compiler
 
 
-def depth_of(matrix: Matrix) -> int:
-    """The inputs in a stage of `expert_stream`."""
-    return 64 if isinstance(matrix, Tensor) else 128
+def encoding_of(matrix: Matrix) -> str | None:
+    return None if isinstance(matrix, Tensor) else matrix.encoding
 
 
 def suits_gluon(x: Tensor, matrix: Matrix) -> bool:
@@ -96,7 +97,7 @@ def suits_gluon(x: Tensor, matrix: Matrix) -> bool:
     if isinstance(matrix, Tensor):
         cheap, tensors = x.itemsize == 2, [matrix]
     else:
-        whole_chunks = matrix.group >= inputs or matrix.group % depth_of(matrix) == 0
+        whole_chunks = matrix.group >= inputs or matrix.group % 128 == 0
         in_halves = x.dtype == matrix.scales.dtype == torch.float16 and matrix.encoding == "uint4"
         cheap = (x.dtype == torch.bfloat16 or in_halves) and (whole_chunks or matrix.group in (32, 64))
         tensors = [each for each in (matrix.words, matrix.scales, matrix.zeros) if each is not None]
@@ -107,7 +108,6 @@ def suits_gluon(x: Tensor, matrix: Matrix) -> bool:
 
 def choose_stream(up: Matrix, down: Matrix, pairs: int) -> Stream | None:
     experts, hidden, width = down.shape
-    if pairs * hidden * width < LEAST_STREAMED or isinstance(up, Tensor) != isinstance(down, Tensor):
+    if pairs * hidden * width < LEAST_STREAMED or encoding_of(up) != encoding_of(down):
         return None
-    streams = DENSE_STREAMS if isinstance(up, Tensor) else QUANTISED_STREAMS
-    return next(stream for load, stream in streams if pairs <= load * experts)
+    return next(stream for load, stream in STREAMS[encoding_of(up)] if pairs <= load * experts)

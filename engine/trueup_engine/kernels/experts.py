@@ -110,29 +110,29 @@ def queue_pairs(ids, queues, counts, tokens, top_k, TOKENS: tl.constexpr, SLOTS:
     tl.store(counts + expert, count)
 
 
-@triton.jit(do_not_specialize=["tokens", "experts", "main", "extra"])
+@triton.jit(do_not_specialize=["tokens", "experts", "most"])
 def plan_tiles(
-    counts, plan, counter, tokens, experts, main, extra, SPAN: tl.constexpr, TILES: tl.constexpr, EARLY: tl.constexpr
+    counts, plan, counter, tokens, experts, most, SPAN: tl.constexpr, TILES: tl.constexpr, EARLY: tl.constexpr
 ):
-    """Cuts the queues into tiles of `main` pairs, of which a queue's last may have `extra` more, and those into bands.
+    """Cuts each queue into about equal tiles of at `most` pairs, which is a multiple of 16, and those into bands.
 
     Each tile's row of `plan` describes its band: the expert, the place of its first pair in the queues, its first
-    tile, the number of its tiles, and the size of the last. Later rows have a band of one empty tile.
-    `counter` becomes 0 and the number of tiles.
+    tile, the number of its tiles, their size, and the pairs from there to the queue's end. Later rows have a band of
+    one empty tile. `counter` becomes 0 and the number of tiles.
     """
     each, tile = tl.arange(0, SPAN)[None, :], tl.program_id(0) * TILES + tl.arange(0, TILES)
     await_inputs(EARLY)
-    count = tl.load(counts + each, mask=each < experts, other=0)
-    tiles = tl.where(count > 0, tl.cdiv(tl.maximum(count - extra, 1), main), 0)
+    counts = tl.load(counts + each, mask=each < experts, other=0)
+    tiles = tl.cdiv(counts, most)
     before = tl.cumsum(tiles, 1) <= tile[:, None]
     expert, start = tl.sum(before.to(tl.int32), 1), tl.sum(tl.where(before, tiles, 0), 1)
-    skipped = tl.where(expert < experts, (tile - start) // BAND * BAND, 0)
-    left = tl.sum(tl.where(each == expert[:, None], count, 0), 1) - skipped * main
-    length = tl.minimum(tl.cdiv(tl.maximum(left - extra, 1), main), BAND)
-    last = left - (length - 1) * main
-    band = expert, expert * tokens + skipped * main, start + skipped, length, tl.where(last > main + extra, main, last)
-    for nth in tl.static_range(5):
-        tl.store(plan + 5 * tile + nth, band[nth])
+    count = tl.sum(tl.where(each == expert[:, None], counts, 0), 1)
+    own = tl.maximum(tl.cdiv(count, most), 1)
+    size, skipped = tl.cdiv(count, 16 * own) * 16, tl.where(expert < experts, (tile - start) // BAND * BAND, 0)
+    place, length = expert * tokens + skipped * size, tl.minimum(own - skipped, BAND)
+    band = expert, place, start + skipped, length, size, count - skipped * size
+    for nth in tl.static_range(6):
+        tl.store(plan + 6 * tile + nth, band[nth])
     if tl.program_id(0) == 0:
         tl.store(counter + tl.arange(0, 2), tl.sum(tiles) * tl.arange(0, 2))
 
