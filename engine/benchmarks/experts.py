@@ -1,6 +1,6 @@
 """Time routing and the experts' product on a GPU, at real layer sizes. See docs/reference/experts.md."""
 
-import statistics
+import math
 import time
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -13,6 +13,7 @@ from torch import Tensor
 
 from trueup_engine.kernels.expert_tiles import choose_stream, suits_gluon
 from trueup_engine.kernels.launchers import experts as kernels
+from trueup_engine.kernels.launchers.expert_vectors import has_vectors
 from trueup_engine.ops import experts as portable
 from trueup_engine.ops.quantised import BITS, LANES, Matrix, QuantisedMatrix, dense
 
@@ -41,7 +42,6 @@ FORMATS: dict[str, Format] = {
 # Unless others are asked for, each layer is timed in bf16 and in these.
 PUBLISHED = {"qwen3-30b": ("fp8", "int4"), "gpt-oss-120b": ("mxfp4",), "deepseek-v3": ("fp8",), "deepseek-v3-tp8": ()}
 TOKENS = (1, 16, 256, 2048, 16384)
-BURST = 20_000  # microseconds for which the ceilings are measured. Soon after, an H100 lowers its clock
 MOST_ERROR = 0.02  # relative. `trueup check triton --op moe_experts` is the sharp check
 
 
@@ -84,20 +84,6 @@ def in_a_graph(calls: Sequence[Callable[[], object]]) -> float:
     return median_microseconds(graph.replay, 7) / len(calls)
 
 
-def after_a_pause(call: Callable[[], object]) -> float:
-    """Microseconds of a call that is too long to be repeated within a BURST."""
-    graph, times = captured([call]), []
-    for _ in range(5):
-        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-        time.sleep(0.05)
-        start.record()
-        graph.replay()
-        end.record()
-        end.synchronize()
-        times.append(1000 * start.elapsed_time(end))
-    return statistics.median(times)
-
-
 def error_of(out: Tensor, x: Tensor, ids: Tensor, weights: Tensor, tensors: dict[str, Matrix], layer: Layer) -> float:
     """Of the first and last tokens, against the portable function in float32."""
     errors = []
@@ -119,21 +105,30 @@ def measure(layer: Layer, tensors: dict[str, Matrix], tokens: int, bandwidth: fl
     if not (error := error_of(calls[0](), x, *routes[0], tensors, layer)) < MOST_ERROR:
         raise SystemExit(f"the output is wrong: relative error {error:.2g}")
     used = sum(len(ids.unique()) for ids, _ in routes) / len(routes) / layer.experts
-    reading = (used * sum(each.nbytes for each in tensors.values()) + 2 * x.nbytes) / bandwidth
-    multiplying = 6 * tokens * layer.top_k * layer.hidden * layer.width / speed
+    up, down, pairs = tensors["up"], tensors["down"], tokens * layer.top_k
 
-    def products(pairs: kernels.Pairs) -> None:
-        opened = kernels.project(pairs, x, tensors["up"], tensors.get("up_bias"), None, layer.activation)
-        kernels.project(pairs, opened, tensors["down"], tensors.get("down_bias"))
+    def limit(names: Sequence[str], activations: int) -> float:
+        """Of these products as one: their chosen weights and `activations` move once, or their arithmetic."""
+        held = sum(each.nbytes for name, each in tensors.items() if name.removesuffix("_bias") in names)
+        weights = sum(math.prod(tensors[name].shape[1:]) for name in names)
+        return max((used * held + activations * x.itemsize) / bandwidth, 2 * pairs * weights / speed)
 
-    whole, least = in_a_graph(calls), max(reading, multiplying)
-    line = f"{whole:9.1f} us, {least / whole:4.0%} of the {'memory' if reading > multiplying else 'arithmetic'} limit"
-    if multiplying > reading and 8 * len(calls) * whole > BURST:
-        rested, up, down = after_a_pause(calls[0]), tensors["up"], tensors["down"]
-        stream = choose_stream(up, down, tokens * layer.top_k) if suits_gluon(x, up) and suits_gluon(x, down) else None
-        alone = after_a_pause(partial(products, kernels.find_pairs(routes[0][0], layer.experts, stream=stream)))
-        line += f"; after a pause {rested:.0f} us, {least / rested:.0%}, and its two products alone {least / alone:.0%}"
-    return f"{line}; routing {in_a_graph(routings):.1f} us"
+    def products(listed: kernels.Pairs) -> None:
+        opened = kernels.project(listed, x, up, tensors.get("up_bias"), None, layer.activation)
+        kernels.project(listed, opened, down, tensors.get("down_bias"))
+
+    alone = whole = in_a_graph(calls)
+    least_alone = least = limit(["up", "down"], 2 * x.numel())
+    if not has_vectors(up, down, tokens, layer.top_k):  # which are the products and nothing else
+        stream = choose_stream(up, down, pairs) if suits_gluon(x, up) and suits_gluon(x, down) else None
+        listings = [kernels.find_pairs(ids, layer.experts, stream=stream) for ids, _ in routes]
+        alone = in_a_graph([partial(products, listed) for listed in listings])
+        between = pairs * layer.width
+        least_alone = limit(["up"], x.numel() + between) + limit(["down"], between + pairs * layer.hidden)
+    return (
+        f"products {alone:8.1f} us, {least_alone / alone:6.1%}; all {whole:8.1f} us, {least / whole:6.1%}; "
+        f"routing {in_a_graph(routings):.1f} us"
+    )
 
 
 def main() -> None:
@@ -149,6 +144,7 @@ def main() -> None:
     a, b = torch.randn(2, 8192, 8192, device="cuda").bfloat16()
     sustained = 2 * 8192**3 / median_microseconds(lambda: a @ b, 200)
     print(f"Over 200 calls, that product has {sustained / 1e6:.0f} TFLOP/s")
+    print("Times and their shares of the limit, for the two products and for all of moe_experts")
     for name in arguments.layers:
         for form in arguments.formats or ("bf16", *PUBLISHED[name]):
             tensors = random_layer(LAYERS[name], form)
