@@ -27,12 +27,15 @@ def test_what_cannot_be_copied_in_boxes_is_left_to_the_portable_kernel():
 
 
 @pytest.mark.parametrize("processors", [8, 132])
-def test_no_tiling_has_an_empty_split_or_more_rows_than_the_matrix(processors):
-    sizes = itertools.product((1, 9, 33, 500), (16, 48, 2880, 6160, 151936), (16, 128, 2880, 28672), BITS)
+def test_no_tiling_leaves_a_team_without_a_step_or_has_more_rows_than_the_matrix(processors):
+    sizes = itertools.product((1, 9, 17, 33, 500), (16, 48, 2880, 6160, 151936), (16, 128, 640, 2880, 28672), BITS)
     for tokens, rows, columns, encoding in sizes:
         weight, steps = matrix(rows, columns, encoding, 32), -(-columns // 128)
         ring = choose_ring(tokens, weight, processors)
-        assert ring.splits <= MOST_SPLITS and (ring.splits - 1) * -(-steps // ring.splits) < steps
+        assert ring.splits <= MOST_SPLITS and (ring.splits - 1) * -(-steps // ring.splits) + ring.turns <= steps
+        if ring.turns > 1:  # a program has one item, and each team leaves its sums in a stage
+            assert ring.splits * -(-rows // 64) * -(-tokens // ring.tokens) <= processors
+            assert ring.blocks == 1 and ring.turns <= ring.stages
         if vector := choose_vector(tokens, weight, processors):
             assert tokens <= 8 and 16 * vector.blocks <= rows and columns % 128 == 0
 

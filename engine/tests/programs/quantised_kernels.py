@@ -32,6 +32,7 @@ SHAPES = [
     (5, 2896, 2880),
     (16, 4096, 4096),
     (30, 70000, 400),
+    (24, 1040, 2880),
     (50, 6160, 2048),
     (128, 4096, 2048),
     (100, 28672, 512),
@@ -39,7 +40,9 @@ SHAPES = [
     (2000, 4096, 256),
 ]
 # These are run on so few programs that they go from tile to tile, and from a long split to a short one.
-RINGS = [Ring(16, 3, 3, 4), Ring(128, 2, 3, 4), Ring(64, 4, 2, 3)]
+RINGS = [Ring(16, 3, 1, 3, 4), Ring(128, 2, 1, 3, 4), Ring(64, 4, 1, 2, 3)]
+# Teams that take turns have unequal numbers of steps, and pass stages on to each other. Some programs have no tile.
+TURNS = [Ring(128, 1, 2, 1, 5), Ring(64, 1, 3, 3, 4), Ring(32, 1, 4, 2, 5), Ring(128, 1, 2, 2, 3)]
 
 
 def draw(rows, columns, encoding, group, scale_dtype):
@@ -59,7 +62,8 @@ def check(dtype, form, tokens, rows, columns, ring=None):
     if ring is None:
         out = quantised.quantised_linear(x, **weight.arguments, bias=bias)
     else:
-        out = quantised.in_splits(partial(by_ring, plan=ring, processors=7), x, weight, bias, ring.splits)
+        launch = partial(by_ring, plan=ring, processors=7 if ring.turns == 1 else 200)
+        out = quantised.in_splits(launch, x, weight, bias, ring.splits, discard=True)
     exact = weight.dequantised(FP32).double()
     expected = x.double() @ exact.T + (0 if bias is None else bias.double())
     # One rounding of the result, and six deviations of one rounding of each weight.
@@ -67,10 +71,10 @@ def check(dtype, form, tokens, rows, columns, ring=None):
     assert (worst := float(((out - expected).abs() / allowed).max())) < 1, (dtype, form, x.shape, rows, ring, worst)
 
 
-def check_fresh_weights(tokens):
+def check_fresh_weights(tokens, columns):
     """The kernels load weights before they wait for the kernel before, which here is one of torch's that wrote them."""
-    weights = [draw(4096, 4096, *FORMATS[0][1:]) for _ in range(2)]
-    x, words = torch.randn(tokens, 4096, device="cuda").bfloat16(), torch.empty_like(weights[0].words)
+    weights = [draw(4096, columns, *FORMATS[0][1:]) for _ in range(2)]
+    x, words = torch.randn(tokens, columns, device="cuda").bfloat16(), torch.empty_like(weights[0].words)
     held = replace(weights[0], words=words)
     expected = [quantised.quantised_linear(x, **replace(held, words=each.words).arguments) for each in weights]
     graph, outs = torch.cuda.CUDAGraph(), []
@@ -88,7 +92,9 @@ if __name__ == "__main__":  # usage: [INDEX OF A FORMAT]...
     for index in map(int, sys.argv[1:] or range(len(FORMATS))):
         for shape in SHAPES if index < 3 else SHAPES[index % 3 :: 3]:
             check(FORMATS[index][0], FORMATS[index][1:], *shape)
-        check(FORMATS[index][0], FORMATS[index][1:], 150, 1040, 1344, RINGS[index % 3])
-        for tokens in (1, 16, 128) if index == 0 else ():
-            check_fresh_weights(tokens)
+        for ring in (RINGS[index % 3], TURNS[index % 4]):
+            check(FORMATS[index][0], FORMATS[index][1:], 150, 1040, 1344, ring)
+        # The last discards its partial sums, in memory that the next call uses again.
+        for size in ((1, 4096), (16, 4096), (128, 4096), (64, 20480)) if index == 0 else ():
+            check_fresh_weights(*size)
         print("passed:", *FORMATS[index], flush=True)

@@ -7,9 +7,11 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, tma
 
-# Both were renamed after Triton 3.6.
+# These were renamed after Triton 3.6.
 load_box = getattr(tma, "async_load", tma.async_copy_global_to_shared)
 load_async = getattr(async_copy, "async_load", async_copy.async_copy_global_to_shared)
+team_barrier = getattr(gl, "barrier", None) or gl.thread_barrier
+reinterpret = getattr(gl.shared_memory_descriptor, "reinterpret", None) or gl.shared_memory_descriptor._reinterpret
 
 
 @gluon.constexpr_function

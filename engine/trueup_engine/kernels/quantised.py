@@ -86,8 +86,14 @@ def quantised_matmul(
 
 
 @triton.jit(do_not_specialize=["splits"])
-def add_splits(parts, bias, out, count, rows, splits, BLOCK: tl.constexpr, MOST: tl.constexpr, EARLY: tl.constexpr):
-    """`parts` is [splits, count]. All the loads come first, so that their latencies overlap."""
+def add_splits(
+    parts, bias, out, count, rows, splits,
+    BLOCK: tl.constexpr, MOST: tl.constexpr, DISCARD: tl.constexpr, EARLY: tl.constexpr,
+):  # fmt: skip
+    """`parts` is [splits, count]. All the loads come first, so that their latencies overlap.
+
+    DISCARD spares the L2 cache writing `parts` back to memory. It needs splits of whole lines, of 32 sums each.
+    """
     at, each = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK), ()
     await_inputs(EARLY)
     for split in tl.static_range(MOST):
@@ -96,6 +102,11 @@ def add_splits(parts, bias, out, count, rows, splits, BLOCK: tl.constexpr, MOST:
     for split in tl.static_range(MOST):
         total += each[split]
     tl.store(out + at, total, mask=at < count)
+    if DISCARD:
+        tl.debug_barrier()
+        line = tl.minimum(tl.program_id(0) * BLOCK + 32 * tl.arange(0, BLOCK // 32), count - 32)[None, :]
+        places = (parts + tl.minimum(tl.arange(0, MOST), splits - 1)[:, None] * count + line).to(tl.int64)
+        tl.inline_asm_elementwise("discard.global.L2 [$1], 128; mov.u32 $0, 0;", "=r,l", [places], tl.int32, False, 1)
 
 
 @triton.jit

@@ -89,10 +89,13 @@ def on_hopper(x: Tensor, weight: QuantisedMatrix, bias: Tensor | None) -> Tensor
     if vector := hopper.choose_vector(len(x), weight, processors):
         return hopper.by_vector(x, weight, bias, vector)
     ring = hopper.choose_ring(len(x), weight, processors)
-    return in_splits(partial(hopper.by_ring, plan=ring, processors=processors), x, weight, bias, ring.splits)
+    launch = partial(hopper.by_ring, plan=ring, processors=processors)
+    return in_splits(launch, x, weight, bias, ring.splits, hopper.discards(len(x), weight))
 
 
-def in_splits(launch: _Launch, x: Tensor, weight: QuantisedMatrix, bias: Tensor | None, splits: int) -> Tensor:
+def in_splits(
+    launch: _Launch, x: Tensor, weight: QuantisedMatrix, bias: Tensor | None, splits: int, discard: bool = False
+) -> Tensor:
     """`launch` fills [splits, tokens, rows]. The splits are added in a fixed order, so a result never varies."""
     out = x.new_empty(len(x), weight.shape[0])
     if splits == 1:
@@ -104,7 +107,7 @@ def in_splits(launch: _Launch, x: Tensor, weight: QuantisedMatrix, bias: Tensor 
     # Programs of few registers fit beside the product's, and so let the next product start.
     block = 1 << 16 if interpreter.is_on() else 128 * warps * max(1, 8 // most)
     load("quantised", x.device).add_splits[(-(-out.numel() // block),)](
-        parts, bias, out, out.numel(), out.shape[1], splits, block, most,
+        parts, bias, out, out.numel(), out.shape[1], splits, block, most, discard and out.numel() % 32 == 0,
         num_warps=warps, maxnreg=56 if most <= 8 else 88, **launch_options(x.device),
     )  # fmt: skip
     return out

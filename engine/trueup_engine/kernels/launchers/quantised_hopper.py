@@ -15,6 +15,7 @@ _MOST_TOKENS = 2048  # beyond which dequantising for cuBLAS costs less than cuBL
 _STEP = 128  # columns
 _SHARED_BYTES = 226 << 10
 _CHIP_RATE, _PROCESSOR_RATE = 2.9e6, 26_400  # bytes of weights in a microsecond
+_CACHE_RATE = 95_000  # bytes that a multiprocessor can take from the L2 cache in that time
 
 
 class Vector(NamedTuple):
@@ -24,7 +25,8 @@ class Vector(NamedTuple):
 
 class Ring(NamedTuple):
     tokens: int
-    teams: int  # of 64 rows
+    blocks: int  # of 64 rows, each with a team
+    turns: int  # or teams that share the only block
     splits: int  # of the sum over the inputs
     stages: int
 
@@ -40,9 +42,9 @@ def _groups_per_step(weight: QuantisedMatrix) -> int:
     return _group(weight) and max(1, _STEP // _group(weight))
 
 
-def _box_rows(teams: int) -> int:
-    """A box's sides are powers of two."""
-    return 128 if teams == 2 else 256
+def _box_rows(blocks: int) -> int:
+    """A box's sides are powers of two, and it has at least 128 bytes."""
+    return 128 if blocks <= 2 else 256
 
 
 def takes(x: Tensor, weight: QuantisedMatrix) -> bool:
@@ -82,27 +84,41 @@ def _fastest(tokens: int, rows: int, steps: int, word_bytes: int, scale_bytes: i
     """The bytes are those of one row in one step."""
     width = min(128, power_of_two(tokens, 16))
 
-    def ring(teams: int, splits: int) -> Ring:
-        stage = 2 * width * _STEP + 64 * teams * word_bytes + _box_rows(teams) * scale_bytes
-        spare = teams * (8192 if splits > 1 else 2048)  # for turning the sums
+    def stage_bytes(blocks: int) -> int:
+        return 2 * width * _STEP + 64 * blocks * word_bytes + _box_rows(blocks) * scale_bytes
+
+    def ring(blocks: int, turns: int, splits: int) -> Ring:
+        spare = blocks * (8192 if splits > 1 else 2048) if turns == 1 else 0  # for turning the sums
         # With few tokens, more loads in flight only make each one later.
-        enough = 5 if width > 32 else 4 if word_bytes == 64 else 3
-        return Ring(width, teams, splits, min(enough, (_SHARED_BYTES - spare) // stage))
+        enough = 3 * turns if turns > 1 else 5 if width > 32 else 4 if word_bytes == 64 else 3
+        return Ring(width, blocks, turns, splits, min(enough, (_SHARED_BYTES - spare) // stage_bytes(blocks)))
+
+    def allowed(plan: Ring) -> bool:
+        if plan.turns > 1:
+            shortest = steps - (plan.splits - 1) * -(-steps // plan.splits)
+            return width > 16 and shortest >= plan.turns and _items(plan, tokens, rows) <= processors
+        return plan.stages >= 3 and (plan.splits == 1 or plan.blocks == 3 or width > 32)
 
     def microseconds(plan: Ring) -> float:
-        waves = -(-_items(plan, tokens, rows) // processors)
-        step = max(0.1 + plan.teams * (0.1 + width / 650), 64 * plan.teams * word_bytes / _PROCESSOR_RATE)
-        busy = waves * (1 + -(-steps // plan.splits) * step)
-        adding = 1 + 2.3e-6 * plan.splits * tokens * rows if plan.splits > 1 else 0
-        return max(busy, 1 + rows * steps * word_bytes / _CHIP_RATE) + adding
+        products = plan.blocks * (0.105 + width / 600) * (1 + 0.43 / (plan.blocks * plan.turns))
+        step = max(products, 64 * plan.blocks * word_bytes / _PROCESSOR_RATE, stage_bytes(plan.blocks) / _CACHE_RATE)
+        busy = -(-_items(plan, tokens, rows) // processors) * (1 + -(-steps // plan.splits) * step)
+        # Three wide teams leave too few registers for the kernel that adds the splits to wait beside them.
+        adding = 1 + 2.5e-8 * word_bytes * plan.splits * tokens * rows + 1.5 * (plan.blocks > 2 and width > 32)
+        return max(busy, 1 + rows * steps * word_bytes / _CHIP_RATE) + (plan.splits > 1) * adding
 
     counts = sorted({-(-steps // span) for span in range(-(-steps // MOST_SPLITS), steps + 1)})  # no split is empty
-    plans = [ring(teams, splits) for teams in (4, 3, 2) for splits in counts if splits == 1 or teams == 3 or width > 32]
-    return min((plan for plan in plans if plan.stages >= 3), key=microseconds)
+    teams = (4, 1), (3, 1), (2, 1), (1, {128: 2, 64: 3}.get(width, 4))
+    return min(filter(allowed, (ring(*each, splits) for each in teams for splits in counts)), key=microseconds)
 
 
 def _items(plan: Ring, tokens: int, rows: int) -> int:
-    return plan.splits * -(-rows // (64 * plan.teams)) * -(-tokens // plan.tokens)
+    return plan.splits * -(-rows // (64 * plan.blocks)) * -(-tokens // plan.tokens)
+
+
+def discards(tokens: int, weight: QuantisedMatrix) -> bool:
+    """Whether the weights would push old partial sums out of the L2 cache, with no bandwidth to spare for that."""
+    return weight.nbytes > 40 << 20 and tokens <= 16 * BITS[weight.encoding]
 
 
 def by_vector(x: Tensor, weight: QuantisedMatrix, bias: Tensor | None, plan: Vector) -> Tensor:
@@ -141,18 +157,19 @@ def _descriptor(base: _Address, shape: tuple[int, ...], stride: int, box: tuple[
 
 def by_ring(x: Tensor, weight: QuantisedMatrix, bias: Tensor | None, out: Tensor, plan: Ring, processors: int) -> None:
     """`out` is [splits, tokens, rows]."""
-    (rows, columns), groups, height = weight.shape, _groups_per_step(weight), _box_rows(plan.teams)
-    steps, items = -(-columns // _STEP), _items(plan, len(x), rows)
+    (rows, columns), groups, height = weight.shape, _groups_per_step(weight), _box_rows(plan.blocks)
+    steps, items, teams = -(-columns // _STEP), _items(plan, len(x), rows), plan.blocks * plan.turns
     waves = -(-items // processors)
+    programs = processors if waves == 1 and plan.splits > 1 else -(-items // waves)
     # A thread's share, before the filling warps give up theirs. What is left lets the next kernel wait on the chip.
-    registers = ((112, 104, 96) if plan.tokens > 32 else (112, 96, 80))[plan.teams - 2]
+    registers = ((112, 104, 96) if plan.tokens > 32 else (112, 96, 80))[teams - 2]
     x_boxes = _boxes(x, x.stride(0), (plan.tokens, _STEP), 128)
-    word_boxes = _boxes(weight.words.view(-1, LANES), LANES, (64 if plan.teams == 3 else height, LANES), 64)
+    word_boxes = _boxes(weight.words.view(-1, LANES), LANES, (64 if plan.blocks % 2 else height, LANES), 64)
     scale_boxes = _boxes(weight.scales, rows, (groups, height)) if groups else None
     zero_boxes = None if weight.zeros is None else _boxes(weight.zeros, rows, (groups, height))
-    load("quantised_ring", x.device).ring_matmul[(-(-items // waves),)](
+    load("quantised_ring", x.device).ring_matmul[(programs,)](
         x_boxes, word_boxes, scale_boxes, zero_boxes, weight.scales, bias, out,
-        len(x), rows, steps, -(-steps // plan.splits), items, weight.encoding, _group(weight), plan.teams, plan.stages,
-        (registers * (plan.teams + 1) - 24) // plan.teams // 8 * 8,
+        len(x), rows, steps, -(-steps // plan.splits), items, weight.encoding, _group(weight),
+        plan.blocks, plan.turns, plan.stages, (registers * (teams + 1) - 24) // teams // 8 * 8,
         num_warps=4, maxnreg=registers, **launch_options(x.device),
     )  # fmt: skip
