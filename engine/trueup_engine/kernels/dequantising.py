@@ -92,9 +92,10 @@ def as_float(scale):
 
 
 @triton.jit
-def _twice(value, DTYPE: tl.constexpr):
-    """Rounded to DTYPE, in both halves of an int32."""
-    ASSEMBLY: tl.constexpr = "cvt.rn.bf16x2.f32 $0, $1, $1;" if tl.bfloat16 == DTYPE else "cvt.rn.f16x2.f32 $0, $1, $1;"
+def _twice(value, HALF: tl.constexpr):
+    """The "upper" or "lower" half of 32 bits, in both halves. That is free: an fma can read either half twice."""
+    PAIR: tl.constexpr = "{upper, upper}; }" if HALF == "upper" else "{lower, lower}; }"
+    ASSEMBLY: tl.constexpr = "{ .reg .b16 lower, upper; mov.b32 {lower, upper}, $1; mov.b32 $0, " + PAIR
     return tl.inline_asm_elementwise(ASSEMBLY, "=r,r", [value], tl.int32, True, 1)
 
 
@@ -112,11 +113,13 @@ def weights_of(packed, scale, zero, FIELD: tl.constexpr, DTYPE: tl.constexpr, EN
             high, low = (127 + RAISE) * EXPONENTS, 0
         elif scale.dtype == tl.uint8:
             high, low = scale.to(tl.int32) * EXPONENTS + RAISE * EXPONENTS, 0
-        else:
+        elif tl.float16 == DTYPE:
+            high, low = _twice(scale.to(tl.int16, bitcast=True).to(tl.int32), "lower"), 0
+        else:  # a float32's upper half is a bfloat16
             raised = scale.to(tl.float32) * 2.0**RAISE
-            high = _twice(raised, DTYPE)
-            low = _twice(raised - (high << 16).to(tl.float32, bitcast=True), DTYPE)  # read only in bfloat16
-        operands = [packed, high, low, 0 if zero is None else zero.to(tl.int32) * 0x10001]
+            rest = raised - (raised.to(tl.int32, bitcast=True) & -0x10000).to(tl.float32, bitcast=True)
+            high, low = _twice(raised, "upper"), _twice(rest, "upper")
+        operands = [packed, high, low, 0 if zero is None else _twice(zero.to(tl.int32), "lower")]
         tile = tl.inline_asm_elementwise(ASSEMBLY, "=r,r,r,r,r,r,r,r", operands, DTYPE.value, True, 2)
     else:
         tile = _values(packed, FIELD, ENCODING)
