@@ -36,6 +36,7 @@ def test_no_tiling_leaves_a_team_without_a_step_or_has_more_rows_than_the_matrix
         if ring.turns > 1:  # a program has one item, and each team leaves its sums in a stage
             assert ring.splits * -(-rows // 64) * -(-tokens // ring.tokens) <= processors
             assert ring.blocks == 1 and ring.turns <= ring.stages
+        assert 0 <= ring.short * (ring.blocks - 1) <= -(-rows // 64)
         if vector := choose_vector(tokens, weight, processors):
             assert tokens <= 8 and 16 * vector.blocks <= rows and columns % 128 == 0
 

@@ -36,11 +36,14 @@ SHAPES = [
     (50, 6160, 2048),
     (128, 4096, 2048),
     (100, 28672, 512),
+    (120, 51216, 272),
     (300, 8208, 1040),
     (2000, 4096, 256),
 ]
-# These are run on so few programs that they go from tile to tile, and from a long split to a short one.
+# These are run on so few programs that they go from tile to tile, and from a long split to a short one,
+# or to a tile that lacks a block.
 RINGS = [Ring(16, 3, 1, 3, 4), Ring(128, 2, 1, 3, 4), Ring(64, 4, 1, 2, 3)]
+RINGS += [Ring(128, 4, 1, 1, 3, short=4), Ring(64, 3, 1, 1, 4, short=8)]
 # Teams that take turns have unequal numbers of steps, and pass stages on to each other. Some programs have no tile.
 TURNS = [Ring(128, 1, 2, 1, 5), Ring(64, 1, 3, 3, 4), Ring(32, 1, 4, 2, 5), Ring(128, 1, 2, 2, 3)]
 
@@ -92,7 +95,7 @@ if __name__ == "__main__":  # usage: [INDEX OF A FORMAT]...
     for index in map(int, sys.argv[1:] or range(len(FORMATS))):
         for shape in SHAPES if index < 3 else SHAPES[index % 3 :: 3]:
             check(FORMATS[index][0], FORMATS[index][1:], *shape)
-        for ring in (RINGS[index % 3], TURNS[index % 4]):
+        for ring in (RINGS[index % 5], TURNS[index % 4]):
             check(FORMATS[index][0], FORMATS[index][1:], 150, 1040, 1344, ring)
         # The last discards its partial sums, in memory that the next call uses again.
         for size in ((1, 4096), (16, 4096), (128, 4096), (64, 20480)) if index == 0 else ():

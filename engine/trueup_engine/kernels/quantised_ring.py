@@ -5,7 +5,7 @@ The teams drift apart, so that one's dequantising overlaps another's products. E
 for each team, or it has one, and TURNS teams take its steps in turn. That fills the chip with fewer splits.
 
 `boxes` and `ring` list x, the words, and perhaps the scales and the zero points. A step is 128 columns, and one stage.
-`work` is the kernel's tokens, rows, steps, span and items.
+`work` is the kernel's tokens, rows, steps, span, items, down and tall.
 """
 
 # Triton reads annotations as instructions, and its tuples grow at compile time.
@@ -35,12 +35,12 @@ def _rows_across():
 
 @gluon.jit
 def _item(item, work, BLOCKS: gl.constexpr, TOKENS: gl.constexpr):
-    """Its split, first row and first token, and its range of steps."""
-    tokens, rows, steps, span, _ = work
-    across, down = gl.cdiv(tokens, TOKENS), gl.cdiv(rows, 64 * BLOCKS)
-    split = item // across // down
-    start, token = item // across % down * (64 * BLOCKS), item % across * TOKENS
-    return split, start, token, split * span, gl.minimum((split + 1) * span, steps)
+    """Its split, first row and first token, its range of steps, and whether it lacks the last block."""
+    tokens, _, steps, span, _, down, tall = work
+    across = gl.cdiv(tokens, TOKENS)
+    split, tile = item // across // down, item // across % down
+    start, token = 64 * (tile * BLOCKS - gl.maximum(tile - tall, 0)), item % across * TOKENS
+    return split, start, token, split * span, gl.minimum((split + 1) * span, steps), tile >= tall
 
 
 @gluon.jit
@@ -69,7 +69,7 @@ def _fill(boxes, ring, full, empty, work, BLOCKS: gl.constexpr, GROUP: gl.conste
         gl.inline_asm_elementwise("nanosleep.u32 1000; mov.u32 $0, 0;", "=r", [], gl.int32, is_pure=False, pack=1)
     stage, phase = 0, 1
     for item in range(gl.program_id(0), items, gl.num_programs(0)):
-        _split, start, token, begin, end = _item(item, work, BLOCKS, TOKENS)
+        _split, start, token, begin, end, _short = _item(item, work, BLOCKS, TOKENS)
         # The first steps' weights come while the kernel before still runs. More would hold up x behind them.
         head = gl.where(item == gl.program_id(0), gl.minimum(2 if TOKENS <= 32 else 1, end - begin), 0)
         for nth in range(head):
@@ -168,8 +168,14 @@ def _drain(
     tokens, rows, items = work[0], work[1], work[4]
     stage, phase = TURN, 0
     for item in range(gl.program_id(0), items, gl.num_programs(0)):
-        split, start, token, begin, end = _item(item, work, BLOCKS, TOKENS)
+        split, start, token, begin, end, short = _item(item, work, BLOCKS, TOKENS)
         start += TEAM % BLOCKS * 64
+        if TURNS == 1 and TEAM == BLOCKS - 1 and short:  # it only hands the stages back, and stores no row
+            for _ in range(begin, end):
+                mbarrier.wait(full.index(stage), phase)
+                mbarrier.arrive(empty.index(stage))
+                stage, phase = advance(stage, phase, STAGES)
+            start, end = rows, begin
         row = gl.minimum(start + gl.arange(0, 64, gl.SliceLayout(1, SUMS)), rows - 1)[:, None]
         factor = lift(ENCODING, ring[0].dtype) * (as_float(gl.load(scales + row)) if len(ring) == 2 else 1.0)
         sums = gl.zeros([64, TOKENS], gl.float32, SUMS)
@@ -196,14 +202,15 @@ def _buffers(box, COUNT: gl.constexpr):
     return gl.allocate_shared_memory(box.dtype, [COUNT, box.block_shape[0], box.block_shape[1]], box.layout)
 
 
-@gluon.jit(do_not_specialize=["tokens", "steps", "span", "items"])
+@gluon.jit(do_not_specialize=["tokens", "steps", "span", "items", "down", "tall"])
 def ring_matmul(
-    x_boxes, word_boxes, scale_boxes, zero_boxes, scales, bias, out, tokens, rows, steps, span, items,
+    x_boxes, word_boxes, scale_boxes, zero_boxes, scales, bias, out, tokens, rows, steps, span, items, down, tall,
     ENCODING: gl.constexpr, GROUP: gl.constexpr, BLOCKS: gl.constexpr, TURNS: gl.constexpr, STAGES: gl.constexpr,
     REGISTERS: gl.constexpr, EARLY: gl.constexpr,
 ):  # fmt: skip
     """`out` is [splits, tokens, rows], and an item is a tile's sum over the `span` steps of one split.
 
+    A column has `down` tiles, and all but the first `tall` are a block short, which evens out the programs' work.
     Without `scale_boxes`, a row has one scale. A team's threads have REGISTERS each. If teams take turns, a program may
     have only one item, and that must have a step for each team.
     """
@@ -225,7 +232,7 @@ def ring_matmul(
         mbarrier.init(empty.index(stage), BLOCKS)
     mbarrier.init(pooled, TURNS)
     hopper.fence_async_shared()
-    work = tokens, rows, steps, span, items
+    work = tokens, rows, steps, span, items, down, tall
     gl.warp_specialize(
         [
             (_drain, (ring, full, empty, pooled, work, scales, bias, out, 3, BLOCKS, TURNS, ENCODING)),

@@ -15,7 +15,7 @@ _MOST_TOKENS = 2048  # beyond which dequantising for cuBLAS costs less than cuBL
 _STEP = 128  # columns
 _SHARED_BYTES = 226 << 10
 _CHIP_RATE, _PROCESSOR_RATE = 2.9e6, 26_400  # bytes of weights in a microsecond
-_CACHE_RATE = 95_000  # bytes that a multiprocessor can take from the L2 cache in that time
+_CACHE_RATE = 93_500  # bytes that a multiprocessor can take from the L2 cache in that time
 
 
 class Vector(NamedTuple):
@@ -29,6 +29,7 @@ class Ring(NamedTuple):
     turns: int  # or teams that share the only block
     splits: int  # of the sum over the inputs
     stages: int
+    short: int = 0  # tiles at the foot of a column that lack a block
 
 
 def _group(weight: QuantisedMatrix) -> int:
@@ -99,21 +100,38 @@ def _fastest(tokens: int, rows: int, steps: int, word_bytes: int, scale_bytes: i
             return width > 16 and shortest >= plan.turns and _items(plan, tokens, rows) <= processors
         return plan.stages >= 3 and (plan.splits == 1 or plan.blocks == 3 or width > 32)
 
+    def evened(plan: Ring) -> Ring:
+        """With as many short tiles as its waves have room for."""
+        room = -(-_items(plan, tokens, rows) // processors) * processors // -(-tokens // width)
+        return plan._replace(short=min(room * plan.blocks - -(-rows // 64), -(-rows // 64) // (plan.blocks - 1)))
+
+    def step(blocks: int, turns: int) -> float:
+        products = blocks * (0.105 + width / 600) * (1 + 0.43 / (blocks * turns))
+        return max(products, 64 * blocks * word_bytes / _PROCESSOR_RATE, stage_bytes(blocks) / _CACHE_RATE)
+
     def microseconds(plan: Ring) -> float:
-        products = plan.blocks * (0.105 + width / 600) * (1 + 0.43 / (plan.blocks * plan.turns))
-        step = max(products, 64 * plan.blocks * word_bytes / _PROCESSOR_RATE, stage_bytes(plan.blocks) / _CACHE_RATE)
-        busy = -(-_items(plan, tokens, rows) // processors) * (1 + -(-steps // plan.splits) * step)
+        items = _items(plan, tokens, rows)
+        waves, tall = -(-items // processors), -(-(items - plan.short * -(-tokens // width)) // processors)
+        each = tall * step(plan.blocks, plan.turns) + (waves > tall and (waves - tall) * step(plan.blocks - 1, 1))
+        busy = waves + -(-steps // plan.splits) * each
         # Three wide teams leave too few registers for the kernel that adds the splits to wait beside them.
         adding = 1 + 2.5e-8 * word_bytes * plan.splits * tokens * rows + 1.5 * (plan.blocks > 2 and width > 32)
         return max(busy, 1 + rows * steps * word_bytes / _CHIP_RATE) + (plan.splits > 1) * adding
 
     counts = sorted({-(-steps // span) for span in range(-(-steps // MOST_SPLITS), steps + 1)})  # no split is empty
     teams = (4, 1), (3, 1), (2, 1), (1, {128: 2, 64: 3}.get(width, 4))
-    return min(filter(allowed, (ring(*each, splits) for each in teams for splits in counts)), key=microseconds)
+    plans = list(filter(allowed, (ring(*each, splits) for each in teams for splits in counts)))
+    plans += [evened(plan) for plan in plans if width > 32 and plan.splits == 1 and plan.blocks > 2]
+    return min(plans, key=microseconds)
+
+
+def _down(plan: Ring, rows: int) -> int:
+    """The tiles of a column."""
+    return -(-(rows + 64 * plan.short) // (64 * plan.blocks))
 
 
 def _items(plan: Ring, tokens: int, rows: int) -> int:
-    return plan.splits * -(-rows // (64 * plan.blocks)) * -(-tokens // plan.tokens)
+    return plan.splits * _down(plan, rows) * -(-tokens // plan.tokens)
 
 
 def discards(tokens: int, weight: QuantisedMatrix) -> bool:
@@ -159,8 +177,8 @@ def by_ring(x: Tensor, weight: QuantisedMatrix, bias: Tensor | None, out: Tensor
     """`out` is [splits, tokens, rows]."""
     (rows, columns), groups, height = weight.shape, _groups_per_step(weight), _box_rows(plan.blocks)
     steps, items, teams = -(-columns // _STEP), _items(plan, len(x), rows), plan.blocks * plan.turns
-    waves = -(-items // processors)
-    programs = processors if waves == 1 and plan.splits > 1 else -(-items // waves)
+    waves, down = -(-items // processors), _down(plan, rows)
+    programs = processors if plan.short or (waves == 1 and plan.splits > 1) else -(-items // waves)
     # A thread's share, before the filling warps give up theirs. What is left lets the next kernel wait on the chip.
     registers = ((112, 104, 96) if plan.tokens > 32 else (112, 96, 80))[teams - 2]
     x_boxes = _boxes(x, x.stride(0), (plan.tokens, _STEP), 128)
@@ -169,7 +187,7 @@ def by_ring(x: Tensor, weight: QuantisedMatrix, bias: Tensor | None, out: Tensor
     zero_boxes = None if weight.zeros is None else _boxes(weight.zeros, rows, (groups, height))
     load("quantised_ring", x.device).ring_matmul[(programs,)](
         x_boxes, word_boxes, scale_boxes, zero_boxes, weight.scales, bias, out,
-        len(x), rows, steps, -(-steps // plan.splits), items, weight.encoding, _group(weight),
+        len(x), rows, steps, -(-steps // plan.splits), items, down, down - plan.short, weight.encoding, _group(weight),
         plan.blocks, plan.turns, plan.stages, (registers * (teams + 1) - 24) // teams // 8 * 8,
         num_warps=4, maxnreg=registers, **launch_options(x.device),
     )  # fmt: skip
