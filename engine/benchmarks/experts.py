@@ -95,11 +95,19 @@ def error_of(out: Tensor, x: Tensor, ids: Tensor, weights: Tensor, tensors: dict
     return float(torch.stack(errors).max())
 
 
+def router_logits(layer: Layer, tokens: int) -> Tensor:
+    """For each call of a graph. A few tokens get other experts each time, or they would find some in the L2 cache."""
+    logits = torch.randn(CALLS_PER_GRAPH if tokens <= 256 else 2, tokens, layer.experts, device="cuda")
+    if (chosen := len(logits) * tokens * layer.top_k) <= layer.experts:
+        logits.scatter_(2, torch.randperm(layer.experts, device="cuda")[:chosen].view(-1, tokens, layer.top_k), 10.0)
+    return logits
+
+
 def measure(layer: Layer, tensors: dict[str, Matrix], tokens: int, bandwidth: float, speed: float) -> str:
     x = torch.randn(tokens, layer.hidden, device="cuda").bfloat16()
-    # Each call of a graph routes otherwise, so that a few tokens do not find their experts in the L2 cache.
-    logits = torch.randn(CALLS_PER_GRAPH if tokens <= 256 else 2, tokens, layer.experts, device="cuda")
-    routings = [partial(kernels.moe_route, each, layer.top_k, renormalise=True) for each in logits]
+    routings = [
+        partial(kernels.moe_route, each, layer.top_k, renormalise=True) for each in router_logits(layer, tokens)
+    ]
     routes = [routing() for routing in routings]
     calls = [partial(kernels.moe_experts, x, *route, **tensors, activation=layer.activation) for route in routes]
     if not (error := error_of(calls[0](), x, *routes[0], tensors, layer)) < MOST_ERROR:
@@ -114,13 +122,14 @@ def measure(layer: Layer, tensors: dict[str, Matrix], tokens: int, bandwidth: fl
         return max((used * held + activations * x.itemsize) / bandwidth, 2 * pairs * weights / speed)
 
     def products(listed: kernels.Pairs) -> None:
-        opened = kernels.project(listed, x, up, tensors.get("up_bias"), None, layer.activation)
+        opened = kernels.project(listed, x, up, tensors.get("up_bias"), None, layer.activation, 1.702, 7.0)
         kernels.project(listed, opened, down, tensors.get("down_bias"))
 
     alone = whole = in_a_graph(calls)
     least_alone = least = limit(["up", "down"], 2 * x.numel())
-    if not has_vectors(up, down, tokens, layer.top_k):  # which are the products and nothing else
-        stream = choose_stream(up, down, pairs) if suits_gluon(x, up) and suits_gluon(x, down) else None
+    gluon = suits_gluon(x, up) and suits_gluon(x, down)
+    if not (gluon and has_vectors(up, down, tokens, layer.top_k)):  # those are the products and nothing else
+        stream = choose_stream(up, down, pairs) if gluon else None
         listings = [kernels.find_pairs(ids, layer.experts, stream=stream) for ids, _ in routes]
         alone = in_a_graph([partial(products, listed) for listed in listings])
         between = pairs * layer.width
