@@ -43,7 +43,8 @@ def compile_gluon(form, ids, everything):
     x, weights = torch.zeros(32, 512).bfloat16(), matrix(torch.bfloat16, *form)
     streams = [stream for _, stream in STREAMS[form[0]] if stream]
     for stream in streams if everything else [streams[-1]._replace(sizes=streams[-1].sizes[-1:])]:
-        launchers.project(launchers.find_pairs(ids, 2, stream=stream), x, weights, x[:2], None, "silu")
+        for activation in ("silu", None):
+            launchers.project(launchers.find_pairs(ids, 2, stream=stream), x, weights, x[:2], None, activation)
     if form[0]:
         expert_vectors.by_vectors(ids[:1], x[:1], weights, None, None, "silu")
         expert_vectors.by_vectors(ids[:1], x[:8], weights, x[:2], ids.float())

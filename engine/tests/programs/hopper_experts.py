@@ -41,6 +41,7 @@ CASES = [
     Case(FORMATS["int4"], LARGE, hidden=1024, width=256),
     Case(FORMATS["fp8"], DEEP),
     Case(("e4m3", 32, torch.float32), SHALLOW, "relu2", width=224, biased=True),
+    Case(("e4m3", 32, torch.float32), DEEP, hidden=512, width=896),  # the second product has only two stages
     Case(FORMATS["fp8"], SHALLOW, hidden=1024),
     Case(None, DENSE, "gelu", 512, 64, FP16, weigh_input=True),
     Case(("uint4", 64, FP16), SMALL, "relu2", width=224, dtype=FP16, biased=True, weigh_input=True),
@@ -101,6 +102,10 @@ def check_case(case, device="cuda"):
         for programs in (5, 132):
             with patch.object(hopper_experts, "multiprocessors", return_value=programs):
                 check(case, tensors, ids_with(counts, device), hopper_experts, "streamed")
+        nobody = torch.tensor([[-1, len(counts)]] * 64, dtype=torch.int32, device=device)
+        x, weights = torch.full([64, case.hidden], torch.nan, device=device).to(case.dtype), nobody.float()
+        options = {"activation": case.activation, "weigh_input": case.weigh_input}
+        assert not kernels.moe_experts(x, nobody, weights, **tensors, **options).any()
     if case.form:
         ids = torch.rand(3, len(counts)).argsort()[:, :5].int().to(device)
         ids[0, 1] = ids[1] = -1

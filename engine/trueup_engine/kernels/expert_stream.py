@@ -20,7 +20,7 @@ from trueup_engine.kernels.dependence import await_inputs
 from trueup_engine.kernels.dequantising import fields_of, lift, weights_of
 from trueup_engine.kernels.expert_fetching import Ring, announced, fetch
 from trueup_engine.kernels.experts import gated_by, squared_relu
-from trueup_engine.kernels.hopper import advance, await_products, team_layout
+from trueup_engine.kernels.hopper import advance, await_products, team_barrier, team_layout
 from trueup_engine.kernels.token_products import LINE, allocate_room, finished, joined, no_sums, start_product, uniform
 
 SUMS = gl.constexpr(team_layout(16))
@@ -84,6 +84,7 @@ def _products(
                 own = start_product(own, _weights(codes, 64 * panel, DTYPE, C), start, 1 if panel else step)
             added += (own,)
         await_products(0)  # if a product from registers outlasts an iteration, ptxas makes them all synchronous
+        team_barrier()  # one thread arrives for all
         mbarrier.arrive(ring.empty.index(stage))
         halves = added
         stage, phase = advance(stage, phase, C.stages)

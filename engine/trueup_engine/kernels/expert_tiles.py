@@ -64,8 +64,8 @@ def one_tile(x: Tensor, matrix: Matrix) -> Tile:
 class Stream(NamedTuple):
     """The tiles of `expert_stream`. Queues differ in length, and would waste much of a tile of one size."""
 
-    sizes: tuple[int, ...]  # of tokens, in multiples of 8 and the last of 16. Each costs a second to compile
-    depth: int = 128  # inputs in a stage
+    sizes: tuple[int, ...]  # of tokens: multiples of 8, and the last a multiple of 16. Each takes a second to compile
+    depth: int = 128  # inputs in a stage: 64 or 128, and whole chunks
 
 
 _FEW = (10, None), (44, Stream((16, 32, 48, 64))), (80, Stream((40, 56, 64, 72, 80, 96)))
@@ -95,7 +95,7 @@ def suits_gluon(x: Tensor, matrix: Matrix) -> bool:
         return False
     _, rows, inputs = matrix.shape
     if isinstance(matrix, Tensor):
-        cheap, tensors = x.itemsize == 2, [matrix]
+        cheap, tensors = x.itemsize == 2 and matrix.dtype == x.dtype, [matrix]
     else:
         whole_chunks = matrix.group >= inputs or matrix.group % 128 == 0
         in_halves = x.dtype == matrix.scales.dtype == torch.float16 and matrix.encoding == "uint4"

@@ -82,7 +82,7 @@ class ExpertProduct:
         require_activation(activation)
         if not len(x):
             return x.new_empty(x.shape)
-        x, ids, weights, experts = _rows(x), ids.contiguous(), weights.contiguous(), up.shape[0]
+        x, ids, weights, experts = _rows(x), ids.int().contiguous(), weights.contiguous(), up.shape[0]
         before, after = (weights, None) if weigh_input else (None, weights)
         raising, down_bias = (_packed(up_bias), before, activation, alpha, limit), _packed(down_bias)
         gluon = not self.invariant and suits_gluon(x, up) and suits_gluon(x, down)

@@ -14,7 +14,6 @@ from trueup_engine.powers import power_of_two
 
 _SHARED = 224 << 10  # bytes. A program may use 227 KiB on Hopper, and barriers and changes of layout take some
 _TURNING = 16 << 10  # bytes in which the teams turn their results, or half as many with gates
-_MOST_STAGES = 8
 _TILES_AT_ONCE = 4
 
 
@@ -84,7 +83,7 @@ def streamed(
     factor_bytes = groups * sum(each.itemsize for each in (scales, zeros) if each is not None)
     stages = (_SHARED - _TURNING // runs) // (256 * (row_bytes + factor_bytes) + 2 * depth * tokens)
     settings = Streamed(
-        tokens, min(_MOST_STAGES, stages), depth, inputs % depth != 0, len(out) // len(x), activation, runs == 2,
+        tokens, stages, depth, inputs % depth != 0, len(out) // len(x), activation, runs == 2,
         encoding, group, groups, 224 if tokens > 96 else 208,
     )  # fmt: skip
     # A sheet is a chunk of an expert's gates, ups or other rows. A dense matrix is one chunk.
