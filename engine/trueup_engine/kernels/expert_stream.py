@@ -74,6 +74,7 @@ def _products(
     halves = sums[0][: SIZE // 8], sums[1][: SIZE // 8]
     for step in range(steps):
         mbarrier.wait(ring.full.index(stage), phase)
+        fence_async_shared()  # the tensor cores read the tokens by another path than they were copied
         added = ()
         for half in gl.static_range(2):
             own, codes = halves[half], _load_codes(ring, stage, 128 * half + 64 * TEAM, C)
