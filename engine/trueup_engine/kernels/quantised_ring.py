@@ -9,7 +9,9 @@ for each team, or it has one, and TURNS teams take its steps in turn. That fills
 """
 
 # Triton reads annotations as instructions, and its tuples grow at compile time.
-# mypy: disable-error-code="no-untyped-def, assignment, var-annotated"
+# mypy: disable-error-code="no-untyped-def, assignment, var-annotated, annotation-unchecked"
+import math
+
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
@@ -21,8 +23,9 @@ from trueup_engine.kernels.hopper import advance, await_products, load_box, rein
 
 
 @gluon.constexpr_function
-def _bytes_of(boxes):
-    return sum(box.block_type.nbytes for box in boxes)
+def _stage_bytes(ring):
+    """Each buffer of x is a stage."""
+    return sum(math.prod(each.shape) * each.dtype.primitive_bitwidth // 8 for each in ring) // ring[0].shape[0]
 
 
 @gluon.constexpr_function
@@ -34,13 +37,37 @@ def _rows_across():
 
 
 @gluon.jit
+def _divided(number, by):
+    """The quotient and the remainder. Without signs they take fewer instructions, which come before the first load."""
+    quotient = (number.to(gl.uint32) // by.to(gl.uint32)).to(gl.int32)
+    return quotient, number - quotient * by
+
+
+@gluon.jit
 def _item(item, work, BLOCKS: gl.constexpr, TOKENS: gl.constexpr):
     """Its split, first row and first token, its range of steps, and whether it lacks the last block."""
     tokens, _, steps, span, _, down, tall = work
-    across = gl.cdiv(tokens, TOKENS)
-    split, tile = item // across // down, item // across % down
-    start, token = 64 * (tile * BLOCKS - gl.maximum(tile - tall, 0)), item % across * TOKENS
-    return split, start, token, split * span, gl.minimum((split + 1) * span, steps), tile >= tall
+    rest, column = _divided(item, gl.cdiv(tokens, TOKENS))
+    split, tile = _divided(rest, down)
+    start = 64 * (tile * BLOCKS - gl.maximum(tile - tall, 0))
+    return split, start, column * TOKENS, split * span, gl.minimum((split + 1) * span, steps), tile >= tall
+
+
+@gluon.jit
+def _within(token, tokens, RUN: gl.constexpr):
+    """Where a box of RUN tokens starts. It may overlap the box before, because zeros past the end come slowly."""
+    return gl.minimum(token, gl.maximum(tokens - RUN, 0))
+
+
+@gluon.jit
+def _fetch_inputs(box, xs, ready, stage, first, tokens, step):
+    """A box has 64 columns, since the tensor cores' swizzle puts all tokens' first 64 before their others."""
+    RUN: gl.constexpr = box.block_shape[0]
+    RUNS: gl.constexpr = xs.shape[1] // RUN
+    pieces = reinterpret(xs, xs.dtype, [xs.shape[0] * 2 * RUNS, RUN, 64], xs.layout)
+    for nth in gl.static_range(2 * RUNS):
+        corner = _within(first + nth % RUNS * RUN, tokens, RUN), step * 128 + nth // RUNS * 64
+        load_box(box, corner, ready, pieces.index(stage * 2 * RUNS + nth))
 
 
 @gluon.jit
@@ -49,7 +76,7 @@ def _fetch_weights(boxes, ring, full, stage, rows, start, step, BLOCKS: gl.const
     PIECES: gl.constexpr = ring[1].shape[0] // full.shape[0]
     PER_CHUNK: gl.constexpr = 64 * BLOCKS // ring[1].shape[1]
     ready = full.index(stage)
-    mbarrier.expect(ready, _bytes_of(boxes) + (PIECES - 1) * boxes[1].block_type.nbytes)
+    mbarrier.expect(ready, _stage_bytes(ring))
     for piece in gl.static_range(PIECES):
         chunk = step * (PIECES // PER_CHUNK) + piece // PER_CHUNK
         corner = chunk * rows + start + piece % PER_CHUNK * 64, 0
@@ -62,7 +89,7 @@ def _fetch_weights(boxes, ring, full, stage, rows, start, step, BLOCKS: gl.const
 @gluon.jit
 def _fill(boxes, ring, full, empty, work, BLOCKS: gl.constexpr, GROUP: gl.constexpr, EARLY: gl.constexpr):
     TOKENS: gl.constexpr = ring[0].shape[1]
-    rows, items = work[1], work[4]
+    tokens, rows, items = work[0], work[1], work[4]
     # The next kernel's programs would crowd onto an idle multiprocessor, and end late. This holds it as they start.
     if gl.program_id(0) >= items:
         await_inputs(EARLY)
@@ -79,7 +106,7 @@ def _fill(boxes, ring, full, empty, work, BLOCKS: gl.constexpr, GROUP: gl.conste
             mbarrier.wait(empty.index(stage), phase)
             if step >= begin + head:
                 _fetch_weights(boxes, ring, full, stage, rows, start, step, BLOCKS, GROUP)
-            load_box(boxes[0], (token, step * 128), full.index(stage), ring[0].index(stage))
+            _fetch_inputs(boxes[0], ring[0], full.index(stage), stage, token, tokens, step)
             stage, phase = advance(stage, phase, full.shape[0])
 
 
@@ -122,21 +149,26 @@ def _step(ring, stage, sums, BLOCK: gl.constexpr, BLOCKS: gl.constexpr, ENCODING
 @gluon.jit
 def _turned(sums, BLOCKS: gl.constexpr):
     """Many sums are turned, so that a thread has 16 bytes of one token. In float32 that only saves registers."""
-    RUN: gl.constexpr = 128 // sums.dtype.primitive_bitwidth
-    if sums.shape[1] > 32 and (RUN == 8 or BLOCKS > 2):
-        sums = gl.convert_layout(sums, gl.BlockedLayout([RUN, 1], [64 // RUN, RUN // 2], [1, 4], [0, 1]))
+    EACH: gl.constexpr = 128 // sums.dtype.primitive_bitwidth
+    if sums.shape[1] > 32 and (EACH == 8 or BLOCKS > 2):
+        sums = gl.convert_layout(sums, gl.BlockedLayout([EACH, 1], [64 // EACH, EACH // 2], [1, 4], [0, 1]))
     return sums
 
 
 @gluon.jit
-def _store(out, sums, start, first, tokens, rows):
+def _store(out, sums, start, first, tokens, rows, FROM: gl.constexpr, RUN: gl.constexpr):
+    """`sums` are those of the tile's tokens FROM and after. A token that two boxes have is stored from the first."""
     row = start + gl.arange(0, 64, gl.SliceLayout(1, sums.type.layout))[:, None]
-    token = first + gl.arange(0, sums.shape[1], gl.SliceLayout(0, sums.type.layout))[None, :]
-    gl.store(out + (token * rows + row), sums, (row < rows) & (token < tokens))
+    nth = FROM + gl.arange(0, sums.shape[1], gl.SliceLayout(0, sums.type.layout))[None, :]
+    box = first + (nth & -RUN)
+    token = _within(box, tokens, RUN) + (nth & (RUN - 1))
+    gl.store(out + (token * rows + row), sums, (row < rows) & (box <= token) & (token < tokens))
 
 
 @gluon.jit
-def _pool(xs, pooled, sums, steps, out, start, first, tokens, rows, TURN: gl.constexpr, TURNS: gl.constexpr):
+def _pool(
+    xs, pooled, sums, steps, out, start, first, tokens, rows, TURN: gl.constexpr, TURNS: gl.constexpr, RUN: gl.constexpr
+):
     """Each team leaves its sums in place of the last x that it read. Then each adds and stores some tokens' sums."""
     STAGES: gl.constexpr = xs.shape[0]
     TOKENS: gl.constexpr = xs.shape[1]
@@ -153,13 +185,13 @@ def _pool(xs, pooled, sums, steps, out, start, first, tokens, rows, TURN: gl.con
         total = pieces.index((steps - TURNS) % STAGES * (TOKENS // 8) + piece).load(ROWS)
         for back in gl.static_range(1, TURNS):
             total += pieces.index((steps - back) % STAGES * (TOKENS // 8) + piece).load(ROWS)
-        _store(out, total.permute(1, 0), start, first + 8 * piece, tokens, rows)
+        _store(out, total.permute(1, 0), start, first, tokens, rows, 8 * piece, RUN)
 
 
 @gluon.jit
 def _drain(
     ring, full, empty, pooled, work, scales, bias, out,
-    TEAM: gl.constexpr, BLOCKS: gl.constexpr, TURNS: gl.constexpr, ENCODING: gl.constexpr,
+    TEAM: gl.constexpr, BLOCKS: gl.constexpr, TURNS: gl.constexpr, RUN: gl.constexpr, ENCODING: gl.constexpr,
 ):  # fmt: skip
     STAGES: gl.constexpr = ring[0].shape[0]
     TOKENS: gl.constexpr = ring[0].shape[1]
@@ -192,9 +224,9 @@ def _drain(
             sums += gl.load(bias + row).to(gl.float32)
         part = out + split * tokens * rows
         if TURNS > 1:
-            _pool(ring[0], pooled, sums, end - begin, part, start, token, tokens, rows, TURN, TURNS)
+            _pool(ring[0], pooled, sums, end - begin, part, start, token, tokens, rows, TURN, TURNS, RUN)
         else:
-            _store(part, _turned(sums.to(out.dtype.element_ty), BLOCKS), start, token, tokens, rows)
+            _store(part, _turned(sums.to(out.dtype.element_ty), BLOCKS), start, token, tokens, rows, 0, RUN)
 
 
 @gluon.jit
@@ -205,8 +237,8 @@ def _buffers(box, COUNT: gl.constexpr):
 @gluon.jit(do_not_specialize=["tokens", "steps", "span", "items", "down", "tall"])
 def ring_matmul(
     x_boxes, word_boxes, scale_boxes, zero_boxes, scales, bias, out, tokens, rows, steps, span, items, down, tall,
-    ENCODING: gl.constexpr, GROUP: gl.constexpr, BLOCKS: gl.constexpr, TURNS: gl.constexpr, STAGES: gl.constexpr,
-    REGISTERS: gl.constexpr, EARLY: gl.constexpr,
+    ENCODING: gl.constexpr, GROUP: gl.constexpr, TOKENS: gl.constexpr, BLOCKS: gl.constexpr, TURNS: gl.constexpr,
+    STAGES: gl.constexpr, REGISTERS: gl.constexpr, EARLY: gl.constexpr,
 ):  # fmt: skip
     """`out` is [splits, tokens, rows], and an item is a tile's sum over the `span` steps of one split.
 
@@ -216,8 +248,10 @@ def ring_matmul(
     """
     admit_next(EARLY)
     TEAMS: gl.constexpr = BLOCKS * TURNS
+    RUN: gl.constexpr = x_boxes.block_shape[0]
     PIECES: gl.constexpr = 4 // fields_of(ENCODING) * 64 * BLOCKS // word_boxes.block_shape[0]
-    boxes, ring = (x_boxes, word_boxes), (_buffers(x_boxes, STAGES), _buffers(word_boxes, STAGES * PIECES))
+    xs = gl.allocate_shared_memory(x_boxes.dtype, [STAGES, TOKENS, 128], x_boxes.layout)
+    boxes, ring = (x_boxes, word_boxes), (xs, _buffers(word_boxes, STAGES * PIECES))
     if scale_boxes is not None:
         boxes += (scale_boxes,)
         ring += (_buffers(scale_boxes, STAGES),)
@@ -235,10 +269,10 @@ def ring_matmul(
     work = tokens, rows, steps, span, items, down, tall
     gl.warp_specialize(
         [
-            (_drain, (ring, full, empty, pooled, work, scales, bias, out, 3, BLOCKS, TURNS, ENCODING)),
-            (_drain, (ring, full, empty, pooled, work, scales, bias, out, 2, BLOCKS, TURNS, ENCODING)),
-            (_drain, (ring, full, empty, pooled, work, scales, bias, out, 1, BLOCKS, TURNS, ENCODING)),
-            (_drain, (ring, full, empty, pooled, work, scales, bias, out, 0, BLOCKS, TURNS, ENCODING)),
+            (_drain, (ring, full, empty, pooled, work, scales, bias, out, 3, BLOCKS, TURNS, RUN, ENCODING)),
+            (_drain, (ring, full, empty, pooled, work, scales, bias, out, 2, BLOCKS, TURNS, RUN, ENCODING)),
+            (_drain, (ring, full, empty, pooled, work, scales, bias, out, 1, BLOCKS, TURNS, RUN, ENCODING)),
+            (_drain, (ring, full, empty, pooled, work, scales, bias, out, 0, BLOCKS, TURNS, RUN, ENCODING)),
             (_fill, (boxes, ring, full, empty, work, BLOCKS, GROUP, EARLY)),
         ][4 - TEAMS :],
         [4, 4, 4, 1][4 - TEAMS :],

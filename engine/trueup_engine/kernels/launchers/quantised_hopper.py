@@ -112,7 +112,7 @@ def _fastest(tokens: int, rows: int, steps: int, word_bytes: int, scale_bytes: i
     def microseconds(plan: Ring) -> float:
         items = _items(plan, tokens, rows)
         waves, tall = -(-items // processors), -(-(items - plan.short * -(-tokens // width)) // processors)
-        each = tall * step(plan.blocks, plan.turns) + (waves > tall and (waves - tall) * step(plan.blocks - 1, 1))
+        each = tall * step(plan.blocks, plan.turns) + ((waves - tall) * step(plan.blocks - 1, 1) if plan.short else 0)
         busy = waves + -(-steps // plan.splits) * each
         # Three wide teams leave too few registers for the kernel that adds the splits to wait beside them.
         adding = 1 + 2.5e-8 * word_bytes * plan.splits * tokens * rows + 1.5 * (plan.blocks > 2 and width > 32)
@@ -181,13 +181,14 @@ def by_ring(x: Tensor, weight: QuantisedMatrix, bias: Tensor | None, out: Tensor
     programs = processors if plan.short or (waves == 1 and plan.splits > 1) else -(-items // waves)
     # A thread's share, before the filling warps give up theirs. What is left lets the next kernel wait on the chip.
     registers = ((112, 104, 96) if plan.tokens > 32 else (112, 96, 80))[teams - 2]
-    x_boxes = _boxes(x, x.stride(0), (plan.tokens, _STEP), 128)
+    # Tokens that do not fill a wide tile come in two boxes that overlap.
+    x_boxes = _boxes(x, x.stride(0), (plan.tokens // (2 if 32 < len(x) < plan.tokens else 1), _STEP // 2), 128)
     word_boxes = _boxes(weight.words.view(-1, LANES), LANES, (64 if plan.blocks % 2 else height, LANES), 64)
     scale_boxes = _boxes(weight.scales, rows, (groups, height)) if groups else None
     zero_boxes = None if weight.zeros is None else _boxes(weight.zeros, rows, (groups, height))
     load("quantised_ring", x.device).ring_matmul[(programs,)](
         x_boxes, word_boxes, scale_boxes, zero_boxes, weight.scales, bias, out,
         len(x), rows, steps, -(-steps // plan.splits), items, down, down - plan.short, weight.encoding, _group(weight),
-        plan.blocks, plan.turns, plan.stages, (registers * (teams + 1) - 24) // teams // 8 * 8,
+        plan.tokens, plan.blocks, plan.turns, plan.stages, (registers * (teams + 1) - 24) // teams // 8 * 8,
         num_warps=4, maxnreg=registers, **launch_options(x.device),
     )  # fmt: skip
