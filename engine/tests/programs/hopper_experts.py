@@ -49,6 +49,8 @@ CASES = [
     Case(("e4m3", 32, torch.float32), SMALL, weigh_input=True),
     Case(("uint4", 32, FP16), SMALL),
 ]
+# Qwen3-30B's layer, where one token gives each multiprocessor one program. They have no stream.
+CASES += [Case(FORMATS[name], None, hidden=2048, width=768) for name in ("int4", "fp8")]
 
 
 def random_tensors(case, experts, device):
@@ -115,7 +117,16 @@ def check_case(case, device="cuda"):
                 check(case, tensors, ids[:, :1], expert_vectors, "by_vectors")
 
 
+def check_layer(case, device="cuda"):
+    tensors = random_tensors(case, 9, device)
+    for tokens in (1, 2):
+        ids = torch.rand(tokens, 9).argsort()[:, :8].int().to(device)
+        ids[0, 1] = -1
+        with patch.object(expert_vectors, "has_vectors", return_value=True):
+            check(case, tensors, ids, expert_vectors, "by_vectors")
+
+
 if __name__ == "__main__":
     for number in map(int, sys.argv[1:] or range(len(CASES))):
         torch.manual_seed(number)
-        check_case(CASES[number])
+        (check_case if CASES[number].stream else check_layer)(CASES[number])
