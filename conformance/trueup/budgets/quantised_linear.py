@@ -7,8 +7,8 @@ u^2 s^2. A weight that underflows in the dtype is off by the floor.
 
     spread^2 = linear's spread^2 + 2 u^2 s^2 + floor^2 sum x^2
 
-Within a model the stricter budget of `linear` is used. The engine's kernels round the weights but not the scales, so
-they need 3 u^2 s^2 at worst where it counts 2, and its limit is still 11 standard deviations away.
+Within a model the stricter budget of `linear` is used. The engine's kernels round the weights but keep 16 bits of each
+scale, so they need 3 u^2 s^2 at worst where it counts 2, and its limit is still 11 standard deviations away.
 """
 
 import numpy as np

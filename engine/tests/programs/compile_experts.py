@@ -1,5 +1,6 @@
 """Compile the experts' kernels for Hopper with no GPU: the largest tiles, or with `all` each one in each format."""
 
+import re
 import subprocess
 import sys
 import tempfile
@@ -19,10 +20,13 @@ LARGEST = [(None, None, None), ("uint4", 32, torch.float16)]
 OTHERS = [("e4m3", 128, torch.float32), ("int8", 128, torch.float32), ("e2m1", 32, torch.uint8)]
 
 
-def matrix(dtype, encoding, group, scale_dtype):
+def matrix(dtype, encoding, group, scale_dtype, rows=512):
     if encoding is None:
-        return torch.zeros(2, 512, 512, dtype=dtype)
-    words, scales = pack(torch.zeros(2, 512, 512, dtype=torch.uint8), BITS[encoding]), torch.ones(2, 512 // group, 512)
+        return torch.zeros(2, rows, 512, dtype=dtype)
+    words, scales = (
+        pack(torch.zeros(2, rows, 512, dtype=torch.uint8), BITS[encoding]),
+        torch.ones(2, 512 // group, rows),
+    )
     zeros = scales.byte() if encoding == "uint4" else None
     return QuantisedMatrix(words, scales.to(scale_dtype), zeros, encoding, group, 512)
 
@@ -30,6 +34,9 @@ def matrix(dtype, encoding, group, scale_dtype):
 def check(kernel):
     print(kernel.name, kernel.metadata.shared, "shared", flush=True)
     assert kernel.metadata.shared <= offline.CHIPS[90].shared_bytes and "tf32" not in kernel.asm["ptx"]
+    if kernel.name == "vector_product":  # its rings must come first in shared memory, and Triton's own buffers after
+        starts = [int(start) for start in re.findall(r"@global_smem, i\d+ (\d+)", kernel.asm["llir"])]
+        assert 2 * min(starts) > kernel.metadata.shared
     if kernel.name == "streamed_matmul":  # where ptxas gives up, it waits after every product
         with tempfile.NamedTemporaryFile() as cubin:
             cubin.write(kernel.asm["cubin"])
@@ -46,7 +53,7 @@ def compile_gluon(form, ids, everything):
         for activation in ("silu", None):
             launchers.project(launchers.find_pairs(ids, 2, stream=stream), x, weights, x[:2], None, activation)
     if form[0]:
-        expert_vectors.by_vectors(ids[:1], x[:1], weights, None, None, "silu")
+        expert_vectors.by_vectors(ids[:1], x[:1], matrix(x.dtype, *form, 1536), None, None, "silu")
         expert_vectors.by_vectors(ids[:1], x[:8], weights, x[:2], ids.float())
 
 

@@ -3,7 +3,7 @@
 import sys
 
 import torch
-from compile_for_gpu import spilled_bytes
+from compile_for_gpu import TUNED_FOR, spilled_bytes
 from without_gpu import compile_in_place_of_launching
 
 from trueup_engine.backends.tiling import Chip
@@ -30,6 +30,7 @@ OWN = [
     (BF16, 128, 512, "e4m3", 128, FP32),
     (BF16, 128, 16384, "uint4", 128, FP16),
 ]
+FOUR_TEAMS = BF16, 128, 51200, "uint4", 128, FP16  # later versions of Triton spill a few registers here
 
 
 def first_kernel(case, is_hopper):
@@ -52,9 +53,10 @@ def main(rare):
     for case in RARE if rare else USUAL:
         loop = first_kernel(case, False).asm["ttgir"].partition("scf.for")[2].partition("scf.yield")[0]
         assert rare or ("async_copy" in loop and "local_alloc" not in loop and "tt.load" not in loop), case
-    for case in OWN:
+    for case in (*OWN, FOUR_TEAMS):
         kernel = first_kernel(case, True)
-        assert kernel.name == ("vector_matmul" if case[1] == 1 else "ring_matmul") and not spilled_bytes(kernel), case
+        assert kernel.name == ("vector_matmul" if case[1] == 1 else "ring_matmul"), case
+        assert not spilled_bytes(kernel) or (case == FOUR_TEAMS and not TUNED_FOR), case
         # Short of registers, the assembler waits after every product.
         assert 2 * kernel.asm["sass"].count("WARPGROUP.DEPBAR") <= kernel.asm["sass"].count("HGMMA"), case
 

@@ -2,6 +2,7 @@
 
 import sys
 from dataclasses import replace
+from functools import partial
 from itertools import accumulate
 from pathlib import Path
 from typing import NamedTuple
@@ -32,6 +33,7 @@ class Case(NamedTuple):
     dtype: torch.dtype = BF16
     biased: bool = False
     weigh_input: bool = False
+    batches: tuple = ()  # of tokens and their number of experts, for a case without a stream
 
 
 CASES = [
@@ -49,8 +51,14 @@ CASES = [
     Case(("e4m3", 32, torch.float32), SMALL, weigh_input=True),
     Case(("uint4", 32, FP16), SMALL),
 ]
-# Qwen3-30B's layer, where one token gives each multiprocessor one program. They have no stream.
-CASES += [Case(FORMATS[name], None, hidden=2048, width=768) for name in ("int4", "fp8")]
+# The vector kernel's tiles depend on the layer. The first two are Qwen3-30B's.
+CASES += [
+    Case(FORMATS["int4"], None, hidden=2048, width=768, batches=((1, 8), (2, 8))),
+    Case(FORMATS["fp8"], None, hidden=2048, width=768, batches=((1, 8), (2, 8))),
+    Case(FORMATS["fp8"], None, hidden=2048, width=384, batches=((4, 8), (1, 10))),
+    Case(FORMATS["mxfp4"], None, "clamped_swiglu", 2880, 1440, biased=True, batches=((1, 4),)),
+    Case(FORMATS["int4"], None, "relu2", 640, 768, batches=((1, 8),)),
+]
 
 
 def random_tensors(case, experts, device):
@@ -117,13 +125,29 @@ def check_case(case, device="cuda"):
                 check(case, tensors, ids[:, :1], expert_vectors, "by_vectors")
 
 
+def check_behind_routing(case, tensors, logits, top_k):
+    """The router writes each call's ids and weights where the last call's were, just before they are read."""
+    x = torch.randn(logits.shape[1], case.hidden, device=logits.device).to(case.dtype)
+    product = partial(kernels.moe_experts, x, **tensors, activation=case.activation)
+    routes = [kernels.moe_route(each, top_k) for each in logits]
+    torch.cuda.synchronize()
+    expected = torch.stack([product(*route) for route in routes] * 8)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        outs = [product(*kernels.moe_route(each, top_k)) for _ in range(8) for each in logits]
+    for _ in range(50):
+        graph.replay()
+        assert torch.equal(torch.stack(outs), expected)
+
+
+@patch.object(expert_vectors, "has_vectors", lambda *_: True)
+@patch.object(hopper_experts, "multiprocessors", lambda _: 132)
 def check_layer(case, device="cuda"):
-    tensors = random_tensors(case, 9, device)
-    for tokens in (1, 2):
-        ids = torch.rand(tokens, 9).argsort()[:, :8].int().to(device)
+    for tokens, top_k in case.batches:
+        tensors, logits = random_tensors(case, top_k + 1, device), torch.randn(8, tokens, top_k + 1, device=device)
+        ids = logits[0].argsort()[:, :top_k].int()
         ids[0, 1] = -1
-        with patch.object(expert_vectors, "has_vectors", return_value=True):
-            check(case, tensors, ids, expert_vectors, "by_vectors")
+        check(case, tensors, ids, expert_vectors, "by_vectors")
+        check_behind_routing(case, tensors, logits, top_k)
 
 
 if __name__ == "__main__":

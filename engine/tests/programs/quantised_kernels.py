@@ -43,7 +43,7 @@ SHAPES = [
 # These are run on so few programs that they go from tile to tile, and from a long split to a short one,
 # or to a tile that lacks a block.
 RINGS = [Ring(16, 3, 1, 3, 4), Ring(128, 2, 1, 3, 4), Ring(64, 4, 1, 2, 3)]
-RINGS += [Ring(128, 4, 1, 1, 3, short=4), Ring(64, 3, 1, 1, 4, short=8)]
+RINGS += [Ring(128, 4, 1, 1, 3, short=4), Ring(64, 3, 1, 1, 4, short=8), Ring(16, 4, 1, 1, 4)]
 # Teams that take turns have unequal numbers of steps, and pass stages on to each other. Some programs have no tile.
 TURNS = [Ring(128, 1, 2, 1, 5), Ring(64, 1, 3, 3, 4), Ring(32, 1, 4, 2, 5), Ring(128, 1, 2, 2, 3)]
 
@@ -95,8 +95,9 @@ if __name__ == "__main__":  # usage: [INDEX OF A FORMAT]...
     for index in map(int, sys.argv[1:] or range(len(FORMATS))):
         for shape in SHAPES if index < 3 else SHAPES[index % 3 :: 3]:
             check(FORMATS[index][0], FORMATS[index][1:], *shape)
-        for ring in (RINGS[index % 5], TURNS[index % 4]):
-            check(FORMATS[index][0], FORMATS[index][1:], 150, 1040, 1344, ring)
+        for ring in (RINGS[index % len(RINGS)], TURNS[index % 4]):
+            for tokens in (150, ring.tokens * 3 // 4):  # the latter come in two boxes that overlap
+                check(FORMATS[index][0], FORMATS[index][1:], tokens, 1040, 1344, ring)
         # The last discards its partial sums, in memory that the next call uses again.
         for size in ((1, 4096), (16, 4096), (128, 4096), (64, 20480)) if index == 0 else ():
             check_fresh_weights(*size)

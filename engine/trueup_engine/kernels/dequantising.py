@@ -101,7 +101,7 @@ def _twice(value, HALF: tl.constexpr):
 
 @triton.jit
 def weights_of(packed, scale, zero, FIELD: tl.constexpr, DTYPE: tl.constexpr, ENCODING: tl.constexpr):
-    """One field's weights, each divided by `lift` and rounded once.
+    """One field's weights, each divided by `lift` and rounded once. A float32 scale is cut to 16 bits.
 
     `scale` and `zero` are as stored, or None. This makes no tensor of its own, so Gluon can call it too.
     """

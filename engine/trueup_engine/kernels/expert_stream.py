@@ -20,8 +20,8 @@ from trueup_engine.kernels.dependence import await_inputs
 from trueup_engine.kernels.dequantising import fields_of, lift, weights_of
 from trueup_engine.kernels.expert_fetching import Ring, announced, fetch
 from trueup_engine.kernels.experts import gated_by, squared_relu
-from trueup_engine.kernels.hopper import advance, await_products, team_barrier, team_layout
-from trueup_engine.kernels.token_products import LINE, allocate_room, finished, joined, no_sums, start_product, uniform
+from trueup_engine.kernels.hopper import advance, await_products, team_barrier, team_layout, uniform
+from trueup_engine.kernels.token_products import LINE, allocate_room, finished, joined, no_sums, start_product
 
 SUMS = gl.constexpr(team_layout(16))
 LEFT = gl.constexpr(gl.DotOperandLayout(0, SUMS.value, 2))

@@ -18,7 +18,7 @@ from triton.language.extra import cuda
 
 from trueup_engine.kernels.dequantising import as_float, fields_of, group_start, lift, weights_of
 from trueup_engine.kernels.experts import gated_by, squared_relu
-from trueup_engine.kernels.hopper import axis
+from trueup_engine.kernels.hopper import axis, uniform
 
 _INIT = gl.constexpr("elect.sync _|p, -1; @p mbarrier.init.shared.b64 [$1], 1; fence.mbarrier_init.release.cluster;")
 _EXPECT = gl.constexpr("bar.warp.sync -1; elect.sync _|p, -1; @p mbarrier.arrive.expect_tx.shared.b64 _, [$1], $2;")
@@ -30,7 +30,6 @@ _COPY = gl.constexpr("""
 """)
 _AWAIT_COPY = gl.constexpr("again: mbarrier.try_wait.parity.shared.b64 p, [$1], $2; @!p bra again;")
 _READ_EIGHT = gl.constexpr("ld.shared.v4.b32 {$0, $1, $2, $3}, [$4];")
-_UNIFORM = gl.constexpr("shfl.sync.idx.b32 $0, $1, 0, 31, -1;")  # tells ptxas that all lanes agree
 # $1 is never 0. Without the loop, ptxas would put the wait ahead of all the arithmetic on addresses.
 _AWAIT_KERNEL = gl.constexpr("setp.eq.u32 p, $1, 0; again: griddepcontrol.wait; @p bra again;")
 
@@ -184,6 +183,7 @@ def _lap(state, lap, ring, matrix, inputs, LAST: gl.constexpr, C):
             if not LAST:
                 # A copy that nobody awaits could land in the next program's memory.
                 if stage < FINAL or lap < C.laps - 2:
+                    _run("fence.proxy.async.shared::cta;", "=r", ())  # the tile is read before a copy replaces it
                     _fill(ring, slot, matrix, turn + C.stages, block, C)
             elif stage == STAGES - 1:
                 total = gl.sum(total, 2)[:, :, None]
@@ -223,7 +223,7 @@ def vector_product(ids, slots, experts, programs, x, stride, words, scales, zero
     # The tiles and then their notes. Gluon gives no address, but puts the largest allocation first.
     room = gl.allocate_shared_memory(gl.int8, [(C.room + 127) // 128, 128], gl.SwizzledSharedLayout(1, 1, 1, [0]))
     start = gl.inline_asm_elementwise("mov.u32 $0, global_smem;", "=r", [], gl.int32, True, 1)
-    warp = gl.inline_asm_elementwise(_UNIFORM, "=r,r", [axis(WARPS, 0, QUADS)], gl.int32, False, 1)
+    warp = uniform(axis(WARPS, 0, QUADS))
     ring = start + warp * (SLOTS * 1024), start + (WARPS * 1024 + warp * C.note) * SLOTS
     for slot in gl.static_range(SLOTS):
         _run(_INIT, "=r,r", (ring[1] + C.note * slot,))
@@ -240,11 +240,11 @@ def vector_product(ids, slots, experts, programs, x, stride, words, scales, zero
         _run(_AWAIT_KERNEL, "=r,r", (slots,))
         if C.admit < 0:
             cuda.gdc_launch_dependents()
-    expert, xs = gl.load(ids + pair), ()
+    expert, xs = gl.load(ids + pair, cache_modifier=".cg"), ()  # before its wait, a launch cannot trust the L1 cache
     if C.activation is not None:
         for turn in gl.static_range(C.stages):
             xs += (_load_inputs(inputs, turn, C),)
-    weight = 1.0 if weights is None else gl.load(weights + pair)
+    weight = 1.0 if weights is None else gl.load(weights + pair, cache_modifier=".cg")
     live = (expert >= 0) & (expert < experts) & (warp // C.splits < slots)
     expert = gl.minimum(expert.to(gl.uint32), (experts - 1).to(gl.uint32)).to(gl.int64)
     skip = expert * (C.groups * C.rows)

@@ -33,6 +33,12 @@ def axis(SIZE: gl.constexpr, AXIS: gl.constexpr, LAYOUT: gl.constexpr):
 
 
 @gluon.jit
+def uniform(value):
+    """Shows the compiler that a warp's threads agree, so that it computes with the value once."""
+    return gl.inline_asm_elementwise("shfl.sync.idx.b32 $0, $1, 0, 31, -1;", "=r,r", [value], gl.int32, False, 1)
+
+
+@gluon.jit
 def advance(stage, phase, STAGES: gl.constexpr):
     """The next stage of a ring of buffers, and the phase of its barriers."""
     wraps = stage == STAGES - 1

@@ -126,7 +126,7 @@ def _step(ring, stage, sums, BLOCK: gl.constexpr, BLOCKS: gl.constexpr, ENCODING
     PER_CHUNK: gl.constexpr = 64 * BLOCKS // ring[1].shape[1]
     GROUPS: gl.constexpr = ring[2].shape[1] if len(ring) > 2 else 0
     LATE: gl.constexpr = GROUPS == 1 and sums.shape[1] <= 64
-    # Waiting for the part before frees its registers. That is needed with three teams, and helps with zero points.
+    # Waiting for the part before frees its registers. That is needed beyond two teams, and helps with zero points.
     SPARING: gl.constexpr = sums.shape[1] == 128 and (BLOCKS > 2 or len(ring) > 3)
     total = sums
     for part in gl.static_range(4):
@@ -244,7 +244,7 @@ def ring_matmul(
 
     A column has `down` tiles, and all but the first `tall` are a block short, which evens out the programs' work.
     Without `scale_boxes`, a row has one scale. A team's threads have REGISTERS each. If teams take turns, a program may
-    have only one item, and that must have a step for each team.
+    have only one item, which is not short, and there must be a step and a stage for each team.
     """
     admit_next(EARLY)
     TEAMS: gl.constexpr = BLOCKS * TURNS

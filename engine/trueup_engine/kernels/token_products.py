@@ -37,12 +37,6 @@ def allocate_room(BYTES: gl.constexpr, BESIDE: gl.constexpr):
     )  # fmt: skip
 
 
-@gluon.jit
-def uniform(value):
-    """Shows the compiler that a warp's threads agree, so that it computes with the value once."""
-    return gl.inline_asm_elementwise("shfl.sync.idx.b32 $0, $1, 0, 31, -1;", "=r,r", [value], gl.int32, False, 1)
-
-
 @gluon.constexpr_function
 def _copies(first, panels, panel_bytes, ragged):
     code = "{ .reg .pred live, past; .reg .b64 source; setp.ge.s32 live, $3, 0; mad.wide.u32 source, $3, $4, $2;"

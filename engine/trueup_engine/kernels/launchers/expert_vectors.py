@@ -10,7 +10,7 @@ from trueup_engine.kernels.launchers.quantised import group_of
 from trueup_engine.ops.quantised import BITS, LANES, Matrix, QuantisedMatrix
 from trueup_engine.powers import power_of_two
 
-_OVER_HALF = 114 << 10  # bytes, of a multiprocessor's shared memory
+_HALF = 114 << 10  # bytes of a multiprocessor's shared memory. With what else it needs, such a program is alone
 
 
 class Vector(NamedTuple):
@@ -23,8 +23,8 @@ class Vector(NamedTuple):
     # Tiles that the second launch asks for only after its inputs. Those would wait behind them, and now the earlier
     # tiles are multiplied while these come.
     late: int = 0
-    # Every multiprocessor gets exactly one program, and so has room for just one of the next launch. An idle one
-    # would take two, and be a microsecond late.
+    # Every multiprocessor gets exactly one program, and usually has room for just one of the next launch. An idle
+    # one would take two, and be a microsecond late.
     alone: bool = False
 
 
@@ -61,7 +61,10 @@ def has_vectors(up: Matrix, down: Matrix, tokens: int, top_k: int) -> bool:
 
 
 def choose_first(matrix: QuantisedMatrix, pairs: int, outputs: int, processors: int) -> Vector:
-    """If 48 outputs a program nearly fill the chip, each is alone. The second launch comes late, or holds these up."""
+    """If 48 outputs a program nearly fill the chip, each is alone.
+
+    The second launch is let in late, since its copies would delay these.
+    """
     chunks, runs = matrix.words.shape[1], matrix.shape[1] // outputs
     if outputs % 48 or not 0.75 * processors < pairs * outputs // 48 <= processors:
         return Vector(1, 8 if BITS[matrix.encoding] == 8 else 4, 2, 1)
@@ -110,8 +113,8 @@ def by_vectors(
         rows, inputs, ids.numel() // len(x), activation, runs, matrix.encoding, group, matrix.scales.shape[1], scales,
         depth, chunks, blocks, tile.splits, stages, turns, -(-turns // stages),
         inputs % (depth * tile.splits * stages) == 0, note,
-        max(warps * stages * blocks * (1024 + note), _OVER_HALF * tile.alone),
-        min(tile.admit, turns * blocks - 1), min(tile.late, stages - 1),
+        max(warps * stages * blocks * (1024 + note), _HALF * tile.alone),
+        min(tile.admit, turns * blocks - 1), 0 if activation else min(tile.late, stages - 1),
     )  # fmt: skip
     kernels.vector_product[max(programs, processors * tile.alone),](
         ids, slots, experts, programs, x, x.stride(0), matrix.words, matrix.scales, matrix.zeros, bias, weights, out,

@@ -114,7 +114,7 @@ def _fastest(tokens: int, rows: int, steps: int, word_bytes: int, scale_bytes: i
         waves, tall = -(-items // processors), -(-(items - plan.short * -(-tokens // width)) // processors)
         each = tall * step(plan.blocks, plan.turns) + ((waves - tall) * step(plan.blocks - 1, 1) if plan.short else 0)
         busy = waves + -(-steps // plan.splits) * each
-        # Three wide teams leave too few registers for the kernel that adds the splits to wait beside them.
+        # Over two wide teams leave too few registers for the kernel that adds the splits to wait beside them.
         adding = 1 + 2.5e-8 * word_bytes * plan.splits * tokens * rows + 1.5 * (plan.blocks > 2 and width > 32)
         return max(busy, 1 + rows * steps * word_bytes / _CHIP_RATE) + (plan.splits > 1) * adding
 
