@@ -100,6 +100,7 @@ def router_logits(layer: Layer, tokens: int) -> Tensor:
     logits = torch.randn(CALLS_PER_GRAPH if tokens <= 256 else 2, tokens, layer.experts, device="cuda")
     if (chosen := len(logits) * tokens * layer.top_k) <= layer.experts:
         logits.scatter_(2, torch.randperm(layer.experts, device="cuda")[:chosen].view(-1, tokens, layer.top_k), 10.0)
+        return logits.repeat(8, 1, 1)  # these calls are so short that the launch of a small graph would show
     return logits
 
 
