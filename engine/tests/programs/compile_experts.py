@@ -9,6 +9,7 @@ from itertools import product
 import compile_for_gpu as offline
 import torch
 import triton
+from without_gpu import compile_in_place_of_launching
 
 from trueup_engine import kernels
 from trueup_engine.kernels.expert_tiles import STREAMS, TUNED
@@ -61,9 +62,7 @@ def main(everything):
     offline.main(90, [])  # sets up the driver
     launchers.launch_options = hopper_experts.launch_options = kernels.launch_options
     hopper_experts.multiprocessors = lambda device: 132
-    triton.JITFunction.__getitem__ = lambda self, grid: (
-        lambda *args, **kwargs: check(self.run(*args, grid=grid, warmup=True, **kwargs))
-    )
+    compile_in_place_of_launching(check)
     ids, weights = launchers.moe_route(torch.zeros(32, 256), 8, "sigmoid", torch.zeros(256), 8, 4, 2, True, 2.5)
     launchers.add_pairs(torch.zeros(256, 512).bfloat16(), ids, weights, 2)
     pairs, forms = launchers.find_pairs(ids, 2), LARGEST + OTHERS * everything

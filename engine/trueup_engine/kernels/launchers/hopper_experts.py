@@ -1,4 +1,4 @@
-"""Launches the experts' Gluon kernels, for operands that pass `expert_tiles.suits_gluon`."""
+"""Plans and launches `expert_stream`, for operands that pass `expert_tiles.suits_gluon`."""
 
 from typing import NamedTuple
 
